@@ -1,0 +1,73 @@
+"""Atomic, durable and verified checkpoints for PyTorch.
+
+save, load           torch.save and torch.load, made safe
+CheckpointManager    a directory of rolling checkpoints, kept by Last, Every and Best
+load_weights         only the weights, from a run, a checkpoint or a file
+verify               check checkpoints without loading them
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from ckptkit._version import VERSION as __version__  # noqa: F401
+from ckptkit.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    DirectoryInUseError,
+    NoCheckpointError,
+    StateMismatchError,
+    UnsupportedStateError,
+)
+
+if _typing.TYPE_CHECKING:
+    from ckptkit.audit import verify
+    from ckptkit.catalog.records import Checkpoint
+    from ckptkit.catalog.rules import Best, Every, Last
+    from ckptkit.dropin import load, save
+    from ckptkit.manager import CheckpointManager
+    from ckptkit.weights import load_weights
+
+__all__ = [
+    "Best",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointManager",
+    "CheckpointWarning",
+    "CorruptCheckpointError",
+    "DirectoryInUseError",
+    "Every",
+    "Last",
+    "NoCheckpointError",
+    "StateMismatchError",
+    "UnsupportedStateError",
+    "load",
+    "load_weights",
+    "save",
+    "verify",
+]
+
+# Imported on first use, so that `ckptkit verify` never pays for torch.
+_LAZY = {
+    "Best": "catalog.rules",
+    "Checkpoint": "catalog.records",
+    "CheckpointManager": "manager",
+    "Every": "catalog.rules",
+    "Last": "catalog.rules",
+    "load": "dropin",
+    "load_weights": "weights",
+    "save": "dropin",
+    "verify": "audit",
+}
+
+if not _typing.TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'ckptkit' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(f"ckptkit.{_LAZY[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

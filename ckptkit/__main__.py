@@ -1,0 +1,3 @@
+from ckptkit.cli import main
+
+main(prog_name="ckptkit")

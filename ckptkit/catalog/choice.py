@@ -1,0 +1,176 @@
+"""Which checkpoint to read: the newest good one, falling back past damage and NaN alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from ckptkit.catalog.names import Slot
+from ckptkit.catalog.records import Record, Status, inspect
+from ckptkit.catalog.run import MAX_LISTINGS, Run, by_preference, has_place
+from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, some
+from ckptkit.storage import Storage
+
+T = TypeVar("T")
+
+_HAS_NAN = "has NaN in its weights or optimizer state"
+
+
+class VanishedError(CheckpointError):
+    """A writer pruned the checkpoint while it was being read."""
+
+
+@dataclass(frozen=True)
+class Choice(Generic[T]):
+    record: Record
+    contents: T
+    warnings: list[str]
+
+
+def read_record(storage: Storage, record: Record, read: Callable[[Record], T]) -> T:
+    """`read(record)`, telling damage from a checkpoint that was deleted or thinned meanwhile."""
+    try:
+        return read(record)
+    except DamageError:
+        now = inspect(storage, record.path)
+        if not has_place(now) or (now.manifest is not None and now.files != record.files):
+            raise VanishedError(f"{record.path} was pruned while it was being read") from None
+        raise
+
+
+def read_one(storage: Storage, path: str, read: Callable[[Record], T]) -> Choice[T]:
+    """Read the checkpoint in this directory and no other. `read` finds any file that it needs and lacks."""
+    record = inspect(storage, path)
+    if record.error is not None:
+        raise record.error
+    if not has_place(record):
+        unfinished = ": its save never finished" if record.status is Status.INCOMPLETE else ""
+        raise NoCheckpointError(f"there is no checkpoint in {path}{unfinished}")
+    try:
+        if record.manifest is None:
+            raise DamageError(*record.problems)
+        contents = read_record(storage, record, read)
+    except DamageError as damage:
+        raise CorruptCheckpointError(f"{path} is damaged ({damage})") from None
+    except VanishedError as error:
+        raise NoCheckpointError(str(error)) from None
+    return Choice(record, contents, [f"{path} {_HAS_NAN}"] if record.checkpoint.has_nan else [])
+
+
+def choose(
+    run: Run,
+    read: Callable[[Record], T],
+    *,
+    step: int | None = None,
+    weights: bool = False,
+    on_damage: Callable[[Record, DamageError], None] = lambda record, damage: None,
+) -> Choice[T] | None:
+    """Read the best checkpoint, or the best copy of `step`. None only if there is none at all.
+
+    `read` raises DamageError for damage. With `weights`, a weights-only checkpoint is as good as any.
+    """
+    seen_before = None
+    proven: dict[str, DamageError] = {}
+    for _ in range(MAX_LISTINGS):
+        search = _Search(run, read, step, weights, on_damage, proven)
+        try:
+            choice = search.find()
+        except VanishedError:
+            continue
+        if choice is not None:
+            return choice
+        # A writer may have committed one and pruned another between our listing and our look.
+        if search.seen == seen_before:
+            search.explain_failure()
+            return None
+        seen_before = search.seen
+    raise CheckpointError(f"the checkpoints in {run.path} are being replaced faster than they can be read")
+
+
+@dataclass
+class _Search(Generic[T]):
+    run: Run
+    read: Callable[[Record], T]
+    step: int | None
+    weights: bool
+    on_damage: Callable[[Record, DamageError], None]
+    proven: dict[str, DamageError]
+    seen: list[tuple[Slot, Status]] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+    wrong_kind: list[Record] = field(default_factory=list)
+
+    def find(self) -> Choice[T] | None:
+        with_nan: list[Record] = []
+        partial: list[Record] = []
+        for record in self._candidates():
+            if record.error is not None:
+                raise record.error
+            if record.status is Status.DAMAGED:
+                self.damaged.append(f"{record.path} is damaged ({DamageError(*record.problems)})")
+            elif not self._is_right_kind(record):
+                (self.wrong_kind if self.step is None else partial).append(record)
+            elif record.checkpoint.has_nan:
+                with_nan.append(record)
+            elif choice := self._try(record, skipped=with_nan):
+                return choice
+        for record in with_nan + partial:
+            if choice := self._try(record, skipped=[]):
+                return choice
+        return None
+
+    def explain_failure(self) -> None:
+        if self.damaged:
+            which = "no intact checkpoint" + ("" if self.step is None else f" of step {self.step}")
+            others = f" {len(self.wrong_kind)} more are of another kind." if self.wrong_kind else ""
+            raise CorruptCheckpointError(
+                f"{self.run.path} has {which} to use: {some(self.damaged, 5, '; ')}.{others} "
+                "Run `ckptkit verify` on it; to start afresh, use another directory."
+            )
+        if self.wrong_kind and self.weights:
+            raise NoCheckpointError(f"no checkpoint in {self.run.path} was saved with a weights entry")
+        if self.wrong_kind:
+            raise NoCheckpointError(
+                f"{self.run.path} holds only weights-only checkpoints, and a run cannot resume from those. "
+                "Use ckptkit.load_weights, or ask for one by its step."
+            )
+        if self.step is not None:
+            steps = sorted({slot.step for slot in self.run.slots()} - {self.step}, reverse=True)
+            raise NoCheckpointError(
+                f"{self.run.path} has no checkpoint of step {self.step} (it has: {some(steps) or 'none'})"
+            )
+
+    def _candidates(self) -> Iterator[Record]:
+        placed = ((slot, record) for slot, record in self._newest_first() if has_place(record))
+        for (_, record), _ in by_preference(placed, lambda item: item[0].step):
+            yield record
+
+    def _newest_first(self) -> Iterator[tuple[Slot, Record]]:
+        for slot in reversed(self.run.slots()):
+            if self.step in (None, slot.step):
+                record = self.run.inspect(slot)
+                self.seen.append((slot, record.status))
+                yield slot, record
+
+    def _is_right_kind(self, record: Record) -> bool:
+        if self.weights:
+            return any(file.role == "weights" for file in record.files)
+        return not record.checkpoint.weights_only
+
+    def _try(self, record: Record, skipped: list[Record]) -> Choice[T] | None:
+        if record.path not in self.proven:
+            try:
+                contents = read_record(self.run.storage, record, self.read)
+                return Choice(record, contents, self._warnings(record, skipped))
+            except DamageError as damage:
+                # A fresh error: the caught one's traceback holds all that was read so far.
+                self.proven[record.path] = DamageError(*damage.problems)
+                self.on_damage(record, self.proven[record.path])
+        self.damaged.append(f"{record.path} is damaged ({self.proven[record.path]})")
+        return None
+
+    def _warnings(self, record: Record, skipped: list[Record]) -> list[str]:
+        reasons = self.damaged + [f"{other.path} {_HAS_NAN}" for other in skipped]
+        warnings = [f"{reason}; using step {record.checkpoint.step} instead" for reason in reasons]
+        if record.checkpoint.has_nan:
+            alone = "; no intact checkpoint is free of it" if self.step is None else ""
+            warnings.append(f"{record.path} {_HAS_NAN}{alone}")
+        return warnings

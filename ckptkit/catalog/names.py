@@ -1,0 +1,51 @@
+"""The names that ckptkit gives to directories and files."""
+
+import re
+from typing import NamedTuple
+
+from ckptkit.formats.manifest import Role
+from ckptkit.storage.temporary import is_temporary
+
+MANIFEST = "manifest.json"
+STATE_TREE = "state.json"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+MARKER = ".incomplete"
+THINNED_NOTE = ".thinned"
+DAMAGED_NOTE = ".damaged"
+LOCK = ".lock"
+
+_STEMS = {"weights": "model", "state": "state"}
+_DIRECTORY = re.compile(r"step-([0-9]{8,19})(?:-r([0-9]{1,18}))?")
+_DATA_FILE = re.compile(r"(model|state)(-[0-9]{5}-of-[0-9]{5})?\.safetensors")
+
+
+class Slot(NamedTuple):
+    """A checkpoint's place in its run. Slots sort from oldest to newest."""
+
+    round: int
+    step: int
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08d}" + (f"-r{self.round}" if self.round else "")
+
+
+def parse_slot(name: str) -> Slot | None:
+    match = _DIRECTORY.fullmatch(name)
+    slot = Slot(int(match[2] or 0), int(match[1])) if match else None
+    return slot if slot and slot.name == name else None
+
+
+def tensor_file(role: Role, index: int, count: int) -> str:
+    part = f"-{index + 1:05d}-of-{count:05d}" if count > 1 else ""
+    return f"{_STEMS[role]}{part}.safetensors"
+
+
+def is_content(name: str) -> bool:
+    """Whether a save writes a file of this name, apart from the manifest."""
+    return name in (STATE_TREE, WEIGHTS_INDEX) or _DATA_FILE.fullmatch(name) is not None
+
+
+def is_removable(name: str) -> bool:
+    """Whether deleting a checkpoint takes this file along. Anything else is the user's."""
+    return is_content(name) or is_temporary(name) or name in (THINNED_NOTE, DAMAGED_NOTE)

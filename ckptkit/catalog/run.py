@@ -1,0 +1,87 @@
+"""The checkpoints of a run directory, and their order."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ckptkit.catalog import names
+from ckptkit.catalog.names import Slot
+from ckptkit.catalog.records import Record, Status, inspect
+from ckptkit.formats import manifest
+from ckptkit.storage import Storage
+from ckptkit.storage.base import read_bytes
+
+MAX_LISTINGS = 20
+
+T = TypeVar("T")
+
+
+def has_place(record: Record) -> bool:
+    """Whether it was ever committed, as far as anyone can tell, and so takes part in the order."""
+    return record.status not in (Status.INCOMPLETE, Status.ABSENT)
+
+
+def by_preference(newest_first: Iterable[T], step_of: Callable[[T], int]) -> Iterator[tuple[T, bool]]:
+    """Pair each with whether it was abandoned, and put those last: going back never jumps forward."""
+    abandoned = []
+    lowest = None
+    for item in newest_first:
+        step = step_of(item)
+        if lowest is not None and step > lowest:
+            abandoned.append(item)
+        else:
+            lowest = step
+            yield item, False
+    for item in abandoned:
+        yield item, True
+
+
+@dataclass(frozen=True)
+class Run:
+    storage: Storage
+    path: str
+
+    def slots(self) -> list[Slot]:
+        """Oldest first. A directory that does not exist yet is an empty run."""
+        try:
+            listing = self.storage.names(self.path)
+        except FileNotFoundError:
+            return []
+        return sorted(filter(None, map(names.parse_slot, listing)))
+
+    def path_of(self, slot: Slot) -> str:
+        return self.storage.join(self.path, slot.name)
+
+    def inspect(self, slot: Slot) -> Record:
+        return inspect(self.storage, self.path_of(slot))
+
+    def records(self) -> dict[Slot, Record]:
+        """Oldest first. If a writer replaced the last checkpoint under our feet, it lists again."""
+        records: dict[Slot, Record] = {}
+        for _ in range(MAX_LISTINGS):
+            earlier, records = records, {slot: self.inspect(slot) for slot in self.slots()}
+            if records == earlier or all(map(has_place, records.values())):
+                break
+        return records
+
+
+def is_checkpoint_directory(storage: Storage, path: str) -> bool:
+    """Tell one checkpoint, even a renamed or damaged one, from a run and from another tool's folder."""
+    listing = storage.names(path)
+    if any(map(names.parse_slot, listing)):
+        return False
+    if names.parse_slot(storage.split(path)[1]) or names.MARKER in listing:
+        return True
+    if {names.STATE_TREE, names.tensor_file("state", 0, 1)} <= set(listing):
+        return True
+    if names.MANIFEST not in listing:
+        return False
+    with storage.open(storage.join(path, names.MANIFEST)) as reader:  # other tools use that name too
+        return read_bytes(reader, 0, len(manifest.OPENING)) == manifest.OPENING
+
+
+def owning_checkpoint(storage: Storage, file: str) -> str | None:
+    """The checkpoint directory that this file is part of, and whose checksums it can be held to."""
+    directory, name = storage.split(storage.resolve(file))
+    is_ours = names.is_content(name) or name == names.MANIFEST
+    return directory if is_ours and is_checkpoint_directory(storage, directory) else None

@@ -1,0 +1,181 @@
+"""save and load: torch's own, made atomic, durable and checked."""
+
+import errno
+import io
+import os
+import pickle
+import stat
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import IO, Any
+
+import torch
+from torch.utils.serialization import config as torch_config
+
+from ckptkit.audit.torch_files import check_torch_file, is_safetensors
+from ckptkit.catalog import backups as backup_files
+from ckptkit.catalog.rules import whole_number
+from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, warn
+from ckptkit.storage import PathLike, Storage, locate, system
+from ckptkit.storage.files import FileReader
+from ckptkit.storage.streams import StreamReader, write_stream
+
+_MAX_READS = 3
+
+
+def save(
+    obj: object,
+    f: PathLike | IO[bytes],
+    pickle_module: Any = pickle,
+    pickle_protocol: int = torch.serialization.DEFAULT_PROTOCOL,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+    *,
+    backups: int = 0,
+) -> None:
+    """`torch.save`, but a crash leaves the old file or the new one, and a return survives a power cut.
+
+    backups: how many earlier versions to keep beside the file, for `load` to fall back to.
+    """
+    backups = whole_number(backups, "backups", 0)
+
+    def serialize(file: Any) -> None:
+        torch.save(obj, file, pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
+
+    if isinstance(f, str | os.PathLike):
+        storage, path = locate(f)
+        if _is_replaceable(storage, path):
+            _replace(storage, storage.resolve(path), serialize, backups)
+            if path.endswith(".safetensors"):
+                warn(f"{path} is a torch file, and torch.load will take it for safetensors: use another ending")
+            return
+    if backups:
+        raise ValueError("backups need the path of a regular file")
+    serialize(path if isinstance(f, str | os.PathLike) else f)
+    _sync_file_object(f)
+
+
+def load(
+    f: PathLike | IO[bytes],
+    map_location: Any = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """`torch.load`, after checking the file. If it is damaged, the newest intact backup is loaded, with a warning."""
+    mapped = torch_config.load.mmap if mmap is None else mmap
+
+    def deserialize(source: Any) -> Any:
+        return torch.load(source, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args)
+
+    if not isinstance(f, str | os.PathLike):
+        return _load_file_object(f, deserialize)
+    storage, path = locate(f)
+    try:
+        return _load_path(path, deserialize, mapped)
+    except DamageError as damage:
+        failures = [f"{path} is damaged ({_messages(damage)})"]
+    for backup in backup_files.newest_first(storage, storage.resolve(path)):
+        try:
+            loaded = _load_path(backup, deserialize, mapped)
+        except DamageError as damage:
+            failures.append(f"so is {backup} ({_messages(damage)})")
+        except FileNotFoundError:
+            continue  # rotated away by a save since we listed it
+        else:
+            warn(f"{'; '.join(failures)}; loaded the earlier version {backup} instead")
+            return loaded
+    raise CorruptCheckpointError("; ".join(failures))
+
+
+def _is_replaceable(storage: Storage, path: str) -> bool:
+    """False for /dev/null or a pipe, which a rename would destroy."""
+    try:
+        entry = storage.stat(path)
+    except FileNotFoundError:
+        return True
+    if entry.is_dir:
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    # A rename needs no permission on the file, but a read-only checkpoint is meant to stay.
+    if not os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    return entry.size is not None
+
+
+def _replace(storage: Storage, path: str, serialize: Callable[[Any], None], backups: int) -> None:
+    directory = storage.split(path)[0]
+    storage.remove_abandoned(directory)
+    backup = None
+    try:
+        with storage.create(path) as writer:
+            with write_stream(writer) as stream:
+                serialize(stream)
+            if backups and (backup := backup_files.add(storage, path)):
+                # A power cut must not keep the replacement and lose the backup's name.
+                storage.sync_dir(directory)
+    except Exception:
+        if backup:  # the file was not replaced, so this is a mere copy of it
+            with suppress(OSError):
+                storage.remove(backup)
+        raise
+    # The save is acknowledged next, so the rename must last.
+    storage.sync_dir(directory)
+    try:
+        for old in backup_files.newest_first(storage, path)[backups:] if backups else ():
+            storage.remove(old)
+    except OSError as error:
+        warn(f"could not remove an old backup of {path}: {error}")
+
+
+def _sync_file_object(file: Any) -> None:
+    """The caller owns its name, so it can't be atomic; its bytes can still be made to last."""
+    if isinstance(file, io.BufferedWriter | io.BufferedRandom | io.FileIO):
+        file.flush()
+        with suppress(io.UnsupportedOperation):
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                system.fsync(file.fileno())
+
+
+def _load_file_object(file: IO[bytes], deserialize: Callable[[Any], Any]) -> Any:
+    try:
+        reader = StreamReader(file)
+    except (AttributeError, io.UnsupportedOperation):
+        return deserialize(file)  # torch explains what it needs of a file object
+    name = str(getattr(file, "name", "the stream"))
+    try:
+        check_torch_file(reader, name)
+    except DamageError as damage:
+        raise CorruptCheckpointError(f"{name} is damaged ({_messages(damage)})") from None
+    return deserialize(file)
+
+
+def _load_path(path: str, deserialize: Callable[[Any], Any], mapped: bool) -> Any:
+    """Check and load through one open file, and start again if someone wrote into it meanwhile."""
+    for _ in range(_MAX_READS):
+        with open(path, "rb") as file, closing(FileReader(file.fileno(), path)) as reader:
+            source: Any = file
+            if is_safetensors(reader):
+                source = path  # torch goes by the name's ending
+            elif mapped:
+                source = system.path_of_open_file(file.fileno()) or path
+            before = _version(os.fstat(file.fileno()))
+            try:
+                check_torch_file(reader, os.path.basename(path))
+                loaded = deserialize(source)
+            except Exception:
+                if _version(os.fstat(file.fileno())) == before:
+                    raise
+            else:
+                if _version(os.stat(path) if source is path else os.fstat(file.fileno())) == before:
+                    return loaded
+    raise CheckpointError(f"{path} keeps changing while it is read: another process is writing straight into it")
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _messages(damage: DamageError) -> str:
+    return "; ".join(problem.message for problem in damage.problems)

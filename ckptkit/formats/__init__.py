@@ -1,0 +1,1 @@
+"""Parsers and writers for the bytes on disk. Each refuses bad input with `FormatError`."""

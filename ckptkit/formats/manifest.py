@@ -1,0 +1,152 @@
+"""manifest.json: the commit record of a checkpoint."""
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import xxhash
+
+from ckptkit.errors import CheckpointError, FormatError
+from ckptkit.formats import bounded_json
+from ckptkit.formats.bounded_json import count, field
+from ckptkit.storage import BLOCK_SIZE
+
+FORMAT_VERSION = 1
+MAX_SIZE = 128 << 20
+HASH = "xxh3-64"
+
+Role = Literal["weights", "state"]
+
+# The envelope is the same in every version, so damage is never mistaken for a newer format.
+OPENING, _MIDDLE, _CLOSING = b'{"ckptkit":"', b'","manifest":', b"}\n"
+_BODY_START = len(OPENING) + 32 + len(_MIDDLE)
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
+_BLOCK = re.compile(r"[0-9a-f]{16}(:[0-9a-f]+)?")
+_LARGEST_BLOCK = 64 << 20
+
+
+class NewerFormatError(CheckpointError):
+    """An intact checkpoint that a later release wrote."""
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    name: str
+    role: Role
+    size: int
+    blocks: tuple[str, ...]
+
+    @property
+    def holds_tensors(self) -> bool:
+        return self.name.endswith(".safetensors")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    created: datetime
+    metrics: dict[str, float]
+    has_nan: bool
+    weights_entry: str | None
+    world_size: int
+    versions: dict[str, str]
+    files: tuple[FileRecord, ...]
+    block_size: int = BLOCK_SIZE
+
+    def files_of(self, role: Role) -> list[FileRecord]:
+        return [file for file in self.files if file.role == role]
+
+
+def metrics_to_json(metrics: dict[str, float]) -> dict[str, float | str]:
+    return {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}
+
+
+def dump(manifest: Manifest) -> bytes:
+    body = {
+        "format": FORMAT_VERSION,
+        "step": manifest.step,
+        "created": manifest.created.isoformat(),
+        "metrics": metrics_to_json(manifest.metrics),
+        "has_nan": manifest.has_nan,
+        "weights_entry": manifest.weights_entry,
+        "world_size": manifest.world_size,
+        "versions": manifest.versions,
+        "hash": HASH,
+        "block_size": manifest.block_size,
+        "files": {file.name: _dump_file(file) for file in manifest.files},
+    }
+    return seal(bounded_json.dump(body))
+
+
+def seal(body: bytes) -> bytes:
+    return OPENING + xxhash.xxh3_128_hexdigest(body).encode() + _MIDDLE + body + _CLOSING
+
+
+def parse(data: bytes) -> Manifest:
+    bounded_json.check_size(len(data), MAX_SIZE)
+    raw = data[_BODY_START : -len(_CLOSING)]
+    if data != seal(raw):
+        if not data.startswith(OPENING):
+            raise FormatError("not a ckptkit manifest" if data else "the file is empty")
+        raise FormatError("its checksum does not match: the file is cut short or altered")
+    body = bounded_json.parse_object(raw, MAX_SIZE)
+    version = count(body, "format")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"it has format version {version}, and this ckptkit reads up to {FORMAT_VERSION}: upgrade ckptkit"
+        )
+    block_size = count(body, "block_size")
+    if version < 1 or body.get("hash") != HASH or block_size % 4096 or not 0 < block_size <= _LARGEST_BLOCK:
+        raise FormatError("unknown format version, hash or block size")
+    manifest = Manifest(
+        step=count(body, "step"),
+        created=_parse_time(field(body, "created", str)),
+        metrics={name: _parse_metric(name, value) for name, value in field(body, "metrics", dict).items()},
+        has_nan=field(body, "has_nan", bool),
+        weights_entry=None if body.get("weights_entry") is None else field(body, "weights_entry", str),
+        world_size=count(body, "world_size"),
+        versions=field(body, "versions", dict),
+        files=tuple(_parse_file(name, file, block_size) for name, file in field(body, "files", dict).items()),
+        block_size=block_size,
+    )
+    has_weights = any(file.holds_tensors for file in manifest.files_of("weights"))
+    lacks_tree = manifest.files_of("state") and all(file.holds_tensors for file in manifest.files_of("state"))
+    if not manifest.files or lacks_tree or has_weights != (manifest.weights_entry is not None):
+        raise FormatError("it does not list the files that it should")
+    return manifest
+
+
+def _dump_file(file: FileRecord) -> dict[str, Any]:
+    return {"role": file.role, "size": file.size, "blocks": file.blocks}
+
+
+def _parse_file(name: str, record: Any, block_size: int) -> FileRecord:
+    if not _PLAIN_NAME.fullmatch(name):
+        raise FormatError(f"{name[:200]!r} is not a plain file name")
+    role, size, blocks = field(record, "role", str), count(record, "size"), field(record, "blocks", list)
+    if role not in ("weights", "state"):
+        raise FormatError(f"{name} has an unknown role")
+    well_formed = all(isinstance(block, str) and _BLOCK.fullmatch(block) for block in blocks)
+    if not well_formed or not blocks or len(blocks) != -(-size // block_size):
+        raise FormatError(f"the checksums of {name} do not cover it")
+    return FileRecord(name, role, size, tuple(blocks))
+
+
+def _parse_time(text: str) -> datetime:
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        time = None
+    if time is None or time.tzinfo is None:
+        raise FormatError("'created' is not a time with a zone")
+    return time
+
+
+def _parse_metric(name: str, value: Any) -> float:
+    if type(value) is float or (type(value) is int and abs(value) < 2**1023):
+        return value
+    if value in ("nan", "inf", "-inf"):
+        return float(value)
+    raise FormatError(f"metric {name[:200]!r} is not a number")

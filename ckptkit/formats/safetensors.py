@@ -1,0 +1,112 @@
+"""The header of a safetensors file, and where each tensor's bytes lie."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ckptkit.errors import FormatError
+from ckptkit.formats import bounded_json
+
+MAX_HEADER_SIZE = 100_000_000  # the safetensors library's own limit
+METADATA_KEY = "__metadata__"
+ITEM_SIZES = {
+    **dict.fromkeys(("F64", "I64", "U64", "C64"), 8),
+    **dict.fromkeys(("F32", "I32", "U32"), 4),
+    **dict.fromkeys(("F16", "BF16", "I16", "U16"), 2),
+    **dict.fromkeys(("BOOL", "I8", "U8", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 1),
+}
+
+_DATA_ALIGNMENT = 4096
+_MAX_DIMENSIONS = 64
+
+
+class Span(NamedTuple):
+    """One tensor's place. Offsets count from the start of the file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+class Header:
+    def __init__(self, data_start: int, spans: list[Span], metadata: dict[str, str]) -> None:
+        self.data_start = data_start
+        self.spans = spans
+        self.metadata = metadata
+        self.file_size = spans[-1].end if spans else data_start
+        self._filled = [span for span in spans if span.end > span.start]
+        self._starts = [span.start for span in self._filled]
+
+    def pieces(self, start: int, end: int) -> Iterator[tuple[Span | None, int, int]]:
+        """Cut a range of the file at the tensors' edges. None stands for the header."""
+        if start < self.data_start:
+            yield None, start, min(end, self.data_start)
+        first = max(0, bisect_right(self._starts, start) - 1)
+        for span in self._filled[first : bisect_left(self._starts, end)]:
+            yield span, max(start, span.start), min(end, span.end)
+
+
+def lay_out(tensors: Iterable[tuple[str, str, tuple[int, ...]]], metadata: dict[str, str]) -> tuple[bytes, Header]:
+    """The bytes that open a file of these (name, dtype, shape), and the resulting layout."""
+    body: dict[str, Any] = {METADATA_KEY: metadata}
+    places, end = [], 0
+    # Wider types first: every element is then aligned, and none straddles two blocks.
+    for name, dtype, shape in sorted(tensors, key=lambda tensor: -ITEM_SIZES[tensor[1]]):
+        start, end = end, end + math.prod(shape) * ITEM_SIZES[dtype]
+        body[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+        places.append((name, dtype, shape, start, end))
+    text = bounded_json.dump(body)
+    text += b" " * (-(8 + len(text)) % _DATA_ALIGNMENT)
+    bounded_json.check_size(len(text), MAX_HEADER_SIZE)
+    base = 8 + len(text)
+    spans = [Span(name, dtype, shape, base + start, base + end) for name, dtype, shape, start, end in places]
+    return len(text).to_bytes(8, "little") + text, Header(base, spans, metadata)
+
+
+def data_start(opening: bytes, file_size: int) -> int:
+    """Where the header ends, from the first eight bytes."""
+    length = int.from_bytes(opening[:8], "little")
+    bounded_json.check_size(length, MAX_HEADER_SIZE)
+    if 8 + length > file_size:
+        raise FormatError("the header is longer than the file")
+    return 8 + length
+
+
+def parse(opening: bytes, file_size: int) -> Header:
+    """Parse a file's header. `opening` must reach at least to `data_start`."""
+    base = data_start(opening, file_size)
+    body = bounded_json.parse_object(opening[8:base], MAX_HEADER_SIZE)
+    metadata = body.pop(METADATA_KEY, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise FormatError("the header's metadata is not a map of strings")
+    spans = sorted((_parse_span(name, entry, base) for name, entry in body.items()), key=lambda span: span[3:])
+    position = base
+    for span in spans:
+        if span.start != position:
+            raise FormatError(f"tensor {span.name!r} overlaps another or follows a gap")
+        position = span.end
+    if position != file_size:
+        raise FormatError(f"the header describes {position:,} bytes, and the file has {file_size:,}")
+    return Header(base, spans, metadata)
+
+
+def is_shape(value: Any) -> bool:
+    return (
+        type(value) is list
+        and len(value) <= _MAX_DIMENSIONS
+        and all(map(bounded_json.is_count, value))
+        and math.prod(filter(None, value)) < 2**60
+    )
+
+
+def _parse_span(name: str, entry: Any, base: int) -> Span:
+    try:
+        dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if is_shape(shape) and type(start) is type(end) is int and end - start == math.prod(shape) * ITEM_SIZES[dtype]:
+            return Span(name, dtype, tuple(shape), base + start, base + end)
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise FormatError(f"tensor {name[:200]!r} has an invalid type, shape or range")

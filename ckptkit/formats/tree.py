@@ -1,0 +1,48 @@
+"""The JSON tree around a state's tensors. docs/format.md lists the kinds of node."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ckptkit.formats import bounded_json
+
+MAX_SIZE = 256 << 20
+MAX_DEPTH = 64
+"""Levels of containers in a state. Each takes at most three of JSON's."""
+
+WEIGHTS_TREE_KEY = "ckptkit.tree"
+"""The weights' own tree lies in their file's metadata, so that the file stands alone."""
+
+WEIGHTS_NODE = {"type": "weights"}
+"""Holds the weights entry's place among the others in state.json."""
+
+Node = Any
+Document = dict[str, Any]
+
+
+def dump(document: Document) -> bytes:
+    data = bounded_json.dump(document)
+    bounded_json.check_size(len(data), MAX_SIZE)
+    return data
+
+
+def parse(data: bytes) -> Document:
+    document = bounded_json.parse_object(data, MAX_SIZE)
+    bounded_json.field(document, "entries", dict)
+    return document
+
+
+def tensor_nodes(root: Node) -> Iterator[dict[str, Any]]:
+    """Every node below `root` that refers to a stored tensor."""
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if type(node) is list:
+            pending.extend(node)
+        elif type(node) is dict:
+            if node.get("type") == "tensor":
+                bounded_json.field(node, "name", str)
+                yield node
+                continue
+            for key, child in node.items():
+                # A "map" holds the user's own keys, so it is not a node, whatever it looks like.
+                pending.extend(child.values() if key == "map" and type(child) is dict else [child])

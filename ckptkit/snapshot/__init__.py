@@ -1,0 +1,1 @@
+"""A captured state as the files of one checkpoint, and back."""

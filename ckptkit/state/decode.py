@@ -1,0 +1,160 @@
+"""Tree nodes and named tensors back to plain data."""
+
+import base64
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ckptkit.errors import FormatError
+from ckptkit.formats.tree import Node
+from ckptkit.state import restricted, rng, values
+from ckptkit.state.encode import COLLECTIONS, FACTORIES, MAPPINGS
+from ckptkit.state.walk import NAMESPACES, SCALARS, Path, SavedObject, show
+
+MapLocation = Callable[[Any, str], Any] | torch.device | str | dict[str, str] | None
+
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class Decoder:
+    """With `keep_objects`, what came from a `state_dict()` is marked as a `SavedObject`."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], *, map_location: MapLocation = "cpu", keep_objects: bool = False
+    ) -> None:
+        self.saved_devices: dict[int, str] = {}
+        """By id, where each tensor was when it was saved, if not on the CPU."""
+        self._tensors = tensors
+        self._map_location = map_location
+        self._keep_objects = keep_objects
+        self._made: dict[Any, Tensor] = {}
+        self._by_type: dict[str, Callable[[Any, Path], Any]] = {
+            **dict.fromkeys(MAPPINGS, self._mapping),
+            **dict.fromkeys(COLLECTIONS, self._collection),
+            **dict.fromkeys(("tensor", "view", "sparse"), self._tensor),
+            **dict.fromkeys(("numpy.dtype", "numpy.scalar", "numpy.array", "numpy.raw"), self._numpy),
+            **{kind.__name__: self._namespace for kind in NAMESPACES},
+            **dict.fromkeys(("UninitializedParameter", "UninitializedBuffer"), self._uninitialized),
+            "object": self._object,
+            "bytes": lambda node, path: self._bytes(node["data"]),
+            "bytearray": lambda node, path: bytearray(self._bytes(node["data"])),
+            "slice": lambda node, path: slice(*self._decode(node["items"], path)),
+            "datetime": lambda node, path: datetime.fromisoformat(node["value"]).replace(fold=node["fold"]),
+            "generator": lambda node, path: rng.rebuild(node["kind"], self._decode(node["state"], path)),
+            "restricted": lambda node, path: restricted.load(self._bytes(node["data"]), path, self._map_location),
+        }
+
+    def decode(self, node: Node, path: Path) -> Any:
+        try:
+            return self._decode(node, path)
+        except _DeviceError as error:
+            raise error.args[0] from None
+        except _MALFORMED as error:
+            raise FormatError(f"{show(path)} cannot be rebuilt from the checkpoint: {error!r}") from error
+
+    def _decode(self, node: Node, path: Path) -> Any:
+        if type(node) is dict:
+            if decode := self._by_type.get(node["type"]):
+                return decode(node, path)
+            return values.DECODERS[node["type"]](node["value"])
+        if type(node) is list:
+            return [item if type(item) in SCALARS else self._decode(item, (*path, i)) for i, item in enumerate(node)]
+        return node
+
+    def _object(self, node: Any, path: Path) -> Any:
+        state = self._decode(node["state"], path)
+        return SavedObject(state, dict(node["about"])) if self._keep_objects else state
+
+    def _mapping(self, node: Any, path: Path) -> Any:
+        result: Any = MAPPINGS[node["type"]]()
+        pairs = node["map"].items() if "map" in node else ((self._decode(k, path), v) for k, v in node["pairs"])
+        for key, item in pairs:
+            result[key] = self._decode(item, (*path, key))
+        if isinstance(result, OrderedDict) and "attributes" in node:
+            vars(result).update(self._mapping(node["attributes"], path))
+        if isinstance(result, defaultdict) and "factory" in node:
+            result.default_factory = FACTORIES[node["factory"]]
+        return result
+
+    def _collection(self, node: Any, path: Path) -> Any:
+        items = self._decode(node["items"], path)
+        return deque(items, node["maxlen"]) if node["type"] == "deque" else COLLECTIONS[node["type"]](items)
+
+    def _namespace(self, node: Any, path: Path) -> Any:
+        namespace = next(kind for kind in NAMESPACES if kind.__name__ == node["type"])()
+        vars(namespace).update(self._mapping(node["attributes"], path))
+        return namespace
+
+    def _uninitialized(self, node: Any, path: Path) -> Any:
+        kind: Any = nn.UninitializedParameter if node["type"] == "UninitializedParameter" else nn.UninitializedBuffer
+        return kind(node["requires_grad"], device="cpu", dtype=values.torch_constant(node["dtype"], torch.dtype))
+
+    def _tensor(self, node: Any, path: Path) -> Tensor:
+        if node["type"] == "sparse":
+            indices, data = self._tensor(node["indices"], path), self._tensor(node["values"], path)
+            # Checked, since indices out of range would make later operations write out of bounds.
+            tensor = torch.sparse_coo_tensor(
+                indices, data, node["shape"], device=data.device, check_invariants=True, is_coalesced=node["coalesced"]
+            )
+        else:
+            stored = node["of"] if node["type"] == "view" else node
+            key = (stored["name"], node.get("dtype"), "parameter" in node, "requires_grad" in node)
+            if key not in self._made:  # tied tensors come back as one
+                self._made[key] = self._with_flags(self._reinterpret(self._placed(stored), node), node)
+                if "device" in stored:
+                    self.saved_devices[id(self._made[key])] = stored["device"]
+            return self._made[key]
+        return self._with_flags(tensor, node)
+
+    @staticmethod
+    def _reinterpret(tensor: Tensor, node: Any) -> Tensor:
+        if node["type"] != "view":
+            return tensor
+        dtype = values.torch_constant(node["dtype"], torch.dtype)
+        return (torch.view_as_complex(tensor) if dtype.is_complex else tensor.view(dtype)).detach()
+
+    @staticmethod
+    def _with_flags(tensor: Tensor, node: Any) -> Tensor:
+        if "parameter" in node:
+            return nn.Parameter(tensor, requires_grad="requires_grad" in node)
+        return tensor.detach().requires_grad_() if "requires_grad" in node else tensor
+
+    def _placed(self, node: Any) -> Tensor:
+        tensor, where, saved_on = self._tensors[node["name"]], self._map_location, node.get("device", "cpu")
+        if where == "cpu":
+            return tensor
+        try:
+            if callable(where):
+                storage = where(tensor.untyped_storage(), saved_on)
+                if storage is not None:
+                    moved = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+                    return moved.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+                where = None
+            return tensor.to(where.get(saved_on, saved_on) if isinstance(where, dict) else where or saved_on)
+        except Exception as error:
+            raise _DeviceError(error) from error
+
+    def _bytes(self, node: Node) -> bytes:
+        if isinstance(node, str):
+            return base64.b64decode(node, validate=True)
+        return self._tensors[node["name"]].numpy().tobytes()
+
+    def _numpy(self, node: Any, path: Path) -> Any:
+        if node["type"] == "numpy.array":
+            return Decoder(self._tensors)._tensor(node["of"], path).numpy()
+        dtype = np.lib.format.descr_to_dtype(self._decode(node["dtype"], path))  # type: ignore[no-untyped-call,unused-ignore]
+        if dtype.hasobject:  # its bytes would be taken for pointers
+            raise ValueError("an array of objects")
+        if node["type"] == "numpy.dtype":
+            return dtype
+        array = np.ndarray(node.get("shape", ()), dtype, bytearray(self._bytes(node["data"])))
+        return array[()] if node["type"] == "numpy.scalar" else array
+
+
+class _DeviceError(Exception):
+    """Carries a failure of `map_location` past the handler for malformed trees."""

@@ -1,0 +1,213 @@
+"""Plain data to tree nodes and named tensors."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timezone
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ckptkit.errors import UnsupportedStateError
+from ckptkit.formats.safetensors import METADATA_KEY
+from ckptkit.formats.tree import MAX_DEPTH, Node
+from ckptkit.state import restricted, rng, values
+from ckptkit.state.walk import NAMESPACES, Path, leaves, show
+from ckptkit.tensors.memory import DTYPE_NAMES, is_dense
+
+MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
+COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
+FACTORIES = {kind.__name__: kind for kind in (list, set, int, float, str, bool, tuple, deque, *MAPPINGS.values())}
+INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_INLINE_BYTES = 256
+_EXACT_IN_JSON = 2**53
+
+EncodeChild = Callable[[Any, Any], Node]
+
+
+class Encoder:
+    """Collects the tensors that it meets. It keeps references to them and copies none.
+
+    `encode_object` is offered every value of an unknown type, and returns None to decline.
+    """
+
+    def __init__(self, encode_object: Callable[[Any, Path], Node | None]) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.watched: set[str] = set()
+        """Tensors in which NaN makes the checkpoint no way back."""
+        self.with_nan: list[str] = []
+        """Watched values that can't be scanned as bytes, and were found to have NaN."""
+        self.watching = False
+        self.in_weights = False
+        self._encode_object = encode_object
+        self._names_by_view: dict[Any, str] = {}
+
+    def encode(self, value: Any, path: Path) -> Node:
+        kind = type(value)
+        if kind is Tensor or kind is nn.Parameter:
+            return self._tensor(value, path)
+        if value is None or kind is str or kind is bool:
+            return value
+        if (kind is int and abs(value) <= _EXACT_IN_JSON) or (kind is float and math.isfinite(value)):
+            return value
+        if len(path) > MAX_DEPTH:
+            raise UnsupportedStateError(f"{show(path[:6])}... contains itself, or nests deeper than {MAX_DEPTH} levels")
+        if kind is list:
+            return self._elements(value, path)
+        if MAPPINGS.get(kind.__name__) is kind:
+            return self.mapping(value, path)
+        if kind in COLLECTIONS.values():
+            limit = {"maxlen": value.maxlen} if kind is deque else {}
+            return {"type": kind.__name__, "items": self._elements(value, path), **limit}
+        if kind in NAMESPACES:
+            return {"type": kind.__name__, "attributes": self.mapping(vars(value), path)}
+        return self._leaf(value, path) or self._encode_object(value, path) or self._restricted(value, path)
+
+    def mapping(self, value: Mapping[Any, Any], path: Path, encode_child: EncodeChild | None = None) -> Node:
+        child = encode_child or (lambda key, item: self.encode(item, (*path, key)))
+        kind = type(value).__name__
+        node: dict[str, Any] = {"type": kind if MAPPINGS.get(kind) is type(value) else "dict"}
+        if all(type(key) is str for key in value):
+            node["map"] = {key: child(key, item) for key, item in value.items()}
+        else:
+            node["pairs"] = [[self.encode(key, (*path, key)), child(key, item)] for key, item in value.items()]
+        if isinstance(value, OrderedDict) and vars(value):  # a module's `_metadata`
+            node["attributes"] = self.mapping(vars(value), path)
+        if isinstance(value, defaultdict) and (factory := value.default_factory) is not None:
+            node["factory"] = getattr(factory, "__name__", None)
+            if FACTORIES.get(node["factory"]) is not factory:
+                raise UnsupportedStateError(
+                    f"{show(path)} is a defaultdict whose factory is code, which cannot be loaded safely. "
+                    f"Use a dict, or one of these as the factory: {', '.join(FACTORIES)}."
+                )
+        return node
+
+    def _elements(self, items: Iterable[Any], path: Path) -> list[Node]:
+        return [
+            item if type(item) is int and abs(item) <= _EXACT_IN_JSON else self.encode(item, (*path, index))
+            for index, item in enumerate(items)
+        ]
+
+    def _leaf(self, value: Any, path: Path) -> Node | None:
+        kind = type(value)
+        if kind is bytes or kind is bytearray:
+            return {"type": kind.__name__, "data": self._bytes(value, path)}
+        if kind is slice:
+            return {"type": "slice", "items": self._elements((value.start, value.stop, value.step), path)}
+        if kind is datetime and (value.tzinfo is None or type(value.tzinfo) is timezone):
+            return {"type": "datetime", "value": value.isoformat(), "fold": value.fold}
+        if kind in rng.GENERATOR_KINDS and rng.can_rebuild(value):
+            state = self.encode(rng.state_of(value), path)
+            return {"type": "generator", "kind": rng.GENERATOR_KINDS[kind], "state": state}
+        if kind is nn.UninitializedParameter or kind is nn.UninitializedBuffer:
+            return {
+                "type": kind.__name__,
+                "dtype": values.torch_name(value.dtype),
+                "requires_grad": value.requires_grad,
+            }
+        if isinstance(value, np.dtype) and not value.hasobject:
+            return {"type": "numpy.dtype", "dtype": self._numpy_dtype(value, path)}
+        if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+            return self._numpy(value, path)
+        return values.encode(value)
+
+    def _tensor(self, tensor: Tensor, path: Path) -> Node:
+        if tensor.is_meta:
+            raise UnsupportedStateError(f"{show(path)} is on the meta device, so it has no values to save")
+        if tensor.is_quantized or tensor.is_nested or tensor.layout not in (torch.strided, torch.sparse_coo):
+            return self._restricted(tensor, path)
+        was_watching = self.watching
+        self.watching |= type(tensor) is nn.Parameter
+        node: dict[str, Any]
+        if tensor.is_sparse:
+            node = {"type": "sparse", "shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
+            node["indices"] = self._dense(tensor._indices(), (*path, "indices"))
+            node["values"] = self._tensor(tensor._values().detach(), (*path, "values"))
+        elif tensor.dtype in DTYPE_NAMES:
+            node = self._dense(tensor, path)
+        else:
+            plain = tensor.detach().resolve_conj()
+            stored = torch.view_as_real(plain) if plain.is_complex() else plain.view(INTEGERS_BY_SIZE[plain.itemsize])
+            node = {"type": "view", "dtype": values.torch_name(tensor.dtype), "of": self._dense(stored, path)}
+        self.watching = was_watching
+        if type(tensor) is nn.Parameter:
+            node["parameter"] = True
+        if tensor.requires_grad:
+            node["requires_grad"] = True
+        return node
+
+    def _dense(self, tensor: Tensor, path: Path) -> dict[str, Any]:
+        storage = tensor.untyped_storage()
+        if not storage.nbytes() and tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
+            raise UnsupportedStateError(f"{show(path)} has had its storage freed, so it has no values to save")
+        # Tied tensors are the same view of the same storage. `tensors` keeps each storage alive.
+        view = (storage._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        key = (*view, tensor.is_conj(), tensor.is_neg())
+        name = self._names_by_view.get(key)
+        if name is None:
+            name = self._names_by_view[key] = self._unused_name(path)
+            self.tensors[name] = tensor
+        if self.watching:
+            self.watched.add(name)
+        node: dict[str, Any] = {"type": "tensor", "name": name}
+        if not tensor.is_contiguous() and is_dense(tensor.shape, tensor.stride()):
+            node["stride"] = tensor.stride()
+        if not tensor.is_cpu:
+            node["device"] = str(tensor.device)
+        return node
+
+    def _unused_name(self, path: Path) -> str:
+        """Weights go by their own keys, so that other tools can load them; the rest by key path."""
+        wanted = ".".join(map(str, path[1:] or path)) if self.in_weights else "/".join(map(str, path))
+        if not wanted.isascii():
+            wanted = wanted.encode(errors="backslashreplace").decode()  # safetensors refuses lone surrogates
+        name = wanted
+        while name in self.tensors or name == METADATA_KEY:
+            name = f"{name}#{len(self.tensors)}"
+        return name
+
+    def _bytes(self, data: bytes | bytearray | memoryview, path: Path) -> Node:
+        if len(data) <= _INLINE_BYTES:
+            return base64.b64encode(data).decode()
+        writable = bytearray(data) if isinstance(data, bytes) else data
+        return self._dense(torch.frombuffer(writable, dtype=torch.uint8), path)
+
+    def _numpy(self, value: Any, path: Path) -> Node:
+        if isinstance(value, np.generic):
+            node = {"type": "numpy.scalar", "dtype": self._numpy_dtype(value.dtype, path)}
+            return {**node, "data": self._bytes(value.tobytes(), path)}
+        if value.dtype.isnative and value.dtype.char in "?bBhHiIlLqefdFD" and value.size:
+            strides_fit = all(step >= 0 and step % value.itemsize == 0 for step in value.strides)
+            array = value if strides_fit and value.flags.writeable and value.flags.aligned else value.copy()
+            return {"type": "numpy.array", "of": self._tensor(torch.from_numpy(array), path)}
+        node = {"type": "numpy.raw", "dtype": self._numpy_dtype(value.dtype, path), "shape": list(value.shape)}
+        return {**node, "data": self._bytes(value.tobytes(), path)}
+
+    def _numpy_dtype(self, dtype: Any, path: Path) -> Node:
+        description = dtype.descr if dtype.names is not None else dtype.str
+        if np.lib.format.descr_to_dtype(description) != dtype:  # type: ignore[no-untyped-call,unused-ignore]
+            raise UnsupportedStateError(f"{show(path)} has the NumPy dtype {dtype}, which cannot be stored")
+        return self.encode(description, path)
+
+    def _restricted(self, value: Any, path: Path) -> Node:
+        data = restricted.dump(value, path)
+        for inner, leaf in leaves(value, path):
+            if isinstance(leaf, Tensor) and (self.watching or isinstance(leaf, nn.Parameter)) and _has_nan(leaf):
+                self.with_nan.append(show(inner))
+        return {"type": "restricted", "class": restricted.class_name(value), "data": self._bytes(data, path)}
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    if tensor.is_quantized or tensor.is_meta:
+        return False
+    if tensor.is_nested:
+        return any(map(_has_nan, tensor.unbind()))
+    compressed = tensor.layout not in (torch.strided, torch.sparse_coo)
+    try:
+        return bool((tensor.values() if compressed else tensor).detach().isnan().any())
+    except (NotImplementedError, RuntimeError):  # a subclass for packed integers, with few operators
+        return False

@@ -1,0 +1,263 @@
+"""Matching saved data to a live state: what is filled in place, and what is written back."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ckptkit.state import rng
+from ckptkit.state.devices import Placer
+from ckptkit.state.objects import describe, plan_object
+from ckptkit.state.optimizers import ParameterNames, is_optimizer_state
+from ckptkit.state.plan import Plan, Stage
+from ckptkit.state.walk import NAMESPACES, SCALARS, SEQUENCES, Path, SavedObject, is_stateful, leaves, show
+
+
+def match(
+    state: MutableMapping[str, Any],
+    saved: Mapping[str, Any],
+    *,
+    strict: bool,
+    weights_entry: str | None,
+    saved_devices: Mapping[int, str],
+) -> Plan:
+    """Plan how `state` becomes what was saved. Nothing is changed."""
+    matcher = _Matcher(Plan(strict), Placer(saved_devices), ParameterNames(state), weights_entry)
+    matcher.entries(state, saved, (), is_model=False)
+    return matcher.plan
+
+
+def _is_anchor(value: Any) -> bool:
+    """Other code holds on to it, so putting a new object in its place would restore nothing."""
+    if isinstance(value, Tensor):
+        return isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
+    return isinstance(value, SavedObject) or type(value) in rng.GENERATOR_KINDS or is_stateful(value)
+
+
+def _holds_anchor(value: Any) -> bool:
+    return any(_is_anchor(leaf) for _, leaf in leaves(value))
+
+
+def _holds_object(saved: Any) -> bool:
+    return any(isinstance(leaf, SavedObject) for _, leaf in leaves(saved))
+
+
+class _Matcher:
+    """Each method returns what the container should hold afterwards: the live value, or a saved one.
+
+    A container with objects or parameters in it is structure, and its keys must agree. Any other is
+    data, and becomes equal to what was saved.
+    """
+
+    def __init__(self, plan: Plan, placer: Placer, names: ParameterNames, weights_entry: str | None) -> None:
+        self.plan = plan
+        self._placer = placer
+        self._names = names
+        self._weights_entry = weights_entry
+        self._filled_from: dict[Any, Any] = {}
+
+    def entries(self, live: Any, saved: Mapping[Any, Any], path: Path, *, is_model: bool) -> None:
+        for key in saved:
+            if key not in live:
+                (self.plan.unexpected if is_model else self.plan.unclaimed)(show((*path, key)))
+        changed = {}
+        for key, value in live.items():
+            if key not in saved:
+                self.plan.missing(show((*path, key)))
+            elif (new := self._value(value, saved[key], (*path, key), fixed=is_model)) is not value:
+                changed[key] = new
+        if changed and not isinstance(live, MutableMapping):
+            self.plan.conflict(f"{show(path)} is read-only, so its values cannot be written back")
+        elif changed:
+            self.plan.add(Stage.OTHERS, path, lambda: _assign(live, changed.items()))
+
+    def _value(self, live: Any, saved: Any, path: Path, *, fixed: bool = False, any_shape: bool = False) -> Any:
+        """`fixed` says that the value belongs to a model; `any_shape` that it is part of a history."""
+        if type(live) in SCALARS and type(saved) in SCALARS:
+            return saved
+        if isinstance(live, Tensor) and isinstance(saved, Tensor):
+            return self._tensor(live, saved, path, fixed or _is_anchor(live), any_shape)
+        if is_stateful(live):
+            plan_object(self.plan, self._placer, self._names, live, saved, path)
+            return live
+        if is_optimizer_state(live):
+            self.plan.conflict(
+                f"{show(path)} is an optimizer's state_dict(), a copy: filling it would restore nothing. "
+                "Pass the optimizer itself"
+            )
+            return live
+        if isinstance(saved, SavedObject) and isinstance(live, Mapping):
+            saved = saved.state
+        if type(live) in rng.GENERATOR_KINDS and type(live) is type(saved):
+            return self._generator(live, saved, path)
+        if isinstance(live, Mapping) and isinstance(saved, Mapping):
+            return self._mapping(live, saved, path, fixed)
+        if isinstance(live, NAMESPACES) and type(live) is type(saved):
+            return live if self._mapping(vars(live), vars(saved), path, fixed) is vars(live) else saved
+        if isinstance(live, SEQUENCES) and isinstance(saved, SEQUENCES):
+            return self._sequence(live, saved, path)
+        if type(live) is type(saved) and self._fill_flat(live, saved, path):
+            return live
+        return self._replace(live, saved, path)
+
+    def _replace(self, live: Any, saved: Any, path: Path) -> Any:
+        if saved is None and _holds_anchor(live):
+            self.plan.missing(f"{show(path)} (saved as None)")
+        elif live is None and _holds_object(saved):
+            self.plan.unexpected(f"{show(path)} (None here)")
+        elif _holds_anchor(live) or _holds_object(saved):
+            self.plan.conflict(f"{show(path)} is {describe(live)} here, and {describe(saved)} in the checkpoint")
+        else:
+            return self._placer.place(saved, live)
+        return live
+
+    def _may_fill(self, identity: Any, saved: Any) -> bool:
+        """One placeholder may stand in two places, and it can't take two values."""
+        return self._filled_from.setdefault(identity, saved) is saved
+
+    def _tensor(self, live: Tensor, saved: Tensor, path: Path, fixed: bool, any_shape: bool) -> Any:
+        if is_lazy(live) or is_lazy(saved):
+            if not is_lazy(live):
+                self.plan.conflict(f"{show(path)} was not yet initialised when it was saved")
+            elif not is_lazy(saved):
+                self.plan.add(Stage.MODULES, path, lambda: _materialize(live, saved))
+            return live
+        if live.is_nested or saved.is_nested:
+            return self._replace(live, saved, path)
+        if live.shape != saved.shape and (fixed or not (any_shape or live.numel() == 0)):
+            self.plan.misshapen(show(path), saved.shape, live.shape)
+            return live
+        alike = live.shape == saved.shape and live.layout == saved.layout and not live.is_meta
+        if not fixed and not (alike and live.dtype == saved.dtype and _is_fillable(live)):
+            return self._placer.place(saved, live)
+        if not alike:
+            self.plan.conflict(f"{show(path)} is on the meta device, or has another layout than in the checkpoint")
+        elif not self._may_fill(_memory_of(live), saved):
+            if not fixed:
+                return self._placer.place(saved, live)
+            if not torch.equal(self._filled_from[_memory_of(live)], saved):
+                self.plan.conflict(
+                    f"{show(path)} is tied to another tensor here, and differs from it in the checkpoint"
+                )
+        else:
+            if live.dtype != saved.dtype:
+                self.plan.converted(show(path), saved.dtype, live.dtype)
+            self.plan.add(Stage.MODULES, path, lambda: _copy(live, saved))
+        return live
+
+    def _generator(self, live: Any, saved: Any, path: Path) -> Any:
+        here, there = rng.algorithm_of(live), rng.algorithm_of(saved)
+        if here != there:
+            self.plan.conflict(f"{show(path)} is a {here} generator here, and a {there} one in the checkpoint")
+        self.plan.add(Stage.GENERATORS, path, lambda: rng.set_state(live, rng.state_of(saved)))
+        return live
+
+    def _mapping(self, live: Any, saved: Any, path: Path, fixed: bool) -> Any:
+        # A module's state_dict() shares the module's memory, so filling it does restore the module.
+        is_model = bool(live) and (
+            fixed or path == (self._weights_entry,) or (isinstance(live, OrderedDict) and "_metadata" in vars(live))
+        )
+        if is_model or _holds_anchor(live) or _holds_object(saved):
+            self.entries(live, saved, path, is_model=is_model)
+            return live
+        if not isinstance(live, MutableMapping) or not self._may_fill(id(live), saved):
+            return self._placer.place(saved, live)
+        items = [
+            (key, self._value(live[key], value, (*path, key)) if key in live else self._placer.place(value))
+            for key, value in saved.items()
+        ]
+
+        def refill() -> None:
+            live.clear()
+            _assign(live, items)
+            if isinstance(live, OrderedDict) and isinstance(saved, OrderedDict):
+                vars(live).update(vars(saved))
+
+        self.plan.add(Stage.OTHERS, path, refill)
+        return live
+
+    def _sequence(self, live: Any, saved: Any, path: Path) -> Any:
+        is_structure = _holds_anchor(live) or _holds_object(saved)
+        if is_structure:
+            for index in range(len(saved), len(live)):
+                self.plan.missing(show((*path, index)))
+            for index in range(len(live), len(saved)):
+                self.plan.unexpected(show((*path, index)))
+        elif (
+            type(live) is not type(saved)
+            or getattr(live, "maxlen", None) != getattr(saved, "maxlen", None)
+            or not (isinstance(live, tuple) or self._may_fill(id(live), saved))
+        ):
+            return self._placer.place(saved, live)
+        items = [
+            self._value(old, new, (*path, index), any_shape=not is_structure)
+            for index, (old, new) in enumerate(zip(live, saved, strict=False))
+        ]
+        items += list(live)[len(items) :] if is_structure else self._placer.place(list(saved)[len(items) :])
+        if not isinstance(live, tuple):
+            self.plan.add(Stage.OTHERS, path, lambda: _refill(live, items))
+            return live
+        if len(items) == len(live) and all(old is new for old, new in zip(live, items, strict=True)):
+            return live
+        return live._make(items) if hasattr(live, "_make") else type(live)(items)
+
+    def _fill_flat(self, live: Any, saved: Any, path: Path) -> bool:
+        """Sets, bytearrays and NumPy arrays. False if `live` is none of those, or can't take the value."""
+        if isinstance(live, np.ndarray):
+            fits = live.shape == saved.shape and live.dtype == saved.dtype and live.flags.writeable
+            if fits := fits and self._may_fill(id(live), saved):
+                self.plan.add(Stage.OTHERS, path, lambda: np.copyto(live, saved))
+            return bool(fits)
+        if isinstance(live, set | bytearray) and self._may_fill(id(live), saved):
+            self.plan.add(Stage.OTHERS, path, lambda: _refill(live, saved))
+            return True
+        return False
+
+
+def _assign(target: Any, items: Iterable[tuple[Any, Any]]) -> None:
+    for key, value in items:  # not update(): a Counter's adds
+        target[key] = value
+
+
+def _refill(target: list[Any] | deque[Any] | set[Any] | bytearray, items: Any) -> None:
+    if isinstance(target, set):
+        target.clear()
+        target.update(items)
+    elif isinstance(target, deque):
+        target.clear()
+        target.extend(items)
+    else:
+        target[:] = items
+
+
+def _is_fillable(tensor: Tensor) -> bool:
+    """Not the result of a computation with a graph, nor an expanded view whose elements share memory."""
+    if tensor.requires_grad or tensor.layout is not torch.strided or tensor.is_quantized:
+        return False
+    return tensor.is_contiguous() or 0 not in tensor.stride()
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
+        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+    return id(tensor)
+
+
+def _copy(live: Tensor, saved: Tensor) -> None:
+    if live.is_inference():
+        with torch.inference_mode():
+            live.copy_(saved)
+    elif live.requires_grad or saved.requires_grad:
+        with torch.no_grad():
+            live.copy_(saved)
+    else:
+        live.copy_(saved)
+
+
+def _materialize(live: Any, saved: Tensor) -> None:
+    live.materialize(saved.shape)
+    _copy(live, saved)

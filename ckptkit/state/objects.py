@@ -1,0 +1,58 @@
+"""Planning the restore of one object that has `load_state_dict`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ckptkit.state import modules, optimizers
+from ckptkit.state.devices import Placer
+from ckptkit.state.plan import Plan, Stage
+from ckptkit.state.walk import Path, SavedObject, leaves, show
+
+
+def plan_object(
+    plan: Plan, placer: Placer, names: optimizers.ParameterNames, live: Any, saved: Any, path: Path
+) -> None:
+    state, about = (saved.state, saved.about) if isinstance(saved, SavedObject) else (saved, {})
+    kind = about.get("kind")
+    if saved is None or (isinstance(live, torch.amp.GradScaler) and live.is_enabled() and state == {}):
+        plan.missing(f"{show(path)} (saved empty)")
+    elif isinstance(live, nn.Module) and modules.has_named_keys(present := live.state_dict()):
+        if kind != "optimizer" and modules.has_named_keys(state):
+            modules.plan_module(plan, placer, live, present, state, path, from_plain_data=kind is None)
+        else:
+            plan.conflict(f"{show(path)} is a module here, and {describe(saved)} in the checkpoint")
+    elif isinstance(live, Optimizer) and optimizers.is_optimizer_state(state):
+        optimizers.plan_optimizer(plan, placer, live, state, about, path, names)
+    elif _is_another_kind(live, state, about):
+        plan.conflict(f"{show(path)} is a {type(live).__name__} here, and {describe(saved)} in the checkpoint")
+    else:
+        if any(isinstance(leaf, Tensor) for _, leaf in leaves(state)):
+            state = placer.place(state, _present_state(live))
+        plan.add(Stage.OTHERS, path, lambda: live.load_state_dict(state))
+
+
+def describe(saved: Any) -> str:
+    if isinstance(saved, SavedObject):
+        return f"the state of a {saved.about.get('class') or saved.about.get('algorithm') or saved.about.get('kind')}"
+    return f"a {type(saved).__name__}"
+
+
+def _is_another_kind(live: Any, state: Any, about: dict[str, Any]) -> bool:
+    """Schedulers accept any dict. A class that was only renamed still has the same keys."""
+    if about.get("class") == type(live).__name__ or not (about or isinstance(live, Optimizer)):
+        return False
+    present = _present_state(live)
+    if not isinstance(present, Mapping):
+        return False
+    return not isinstance(state, Mapping) or present.keys() != state.keys()
+
+
+def _present_state(live: Any) -> Any:
+    with suppress(Exception):  # only a guide, and some objects have no state to give before their first use
+        return live.state_dict()
+    return None

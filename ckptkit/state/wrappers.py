@@ -1,0 +1,69 @@
+"""A module's keys as they would be without DataParallel, DDP, compile and activation checkpointing."""
+
+import sys
+from collections.abc import Iterator
+
+from torch import nn
+
+# Looked up, not imported: nothing can be an instance of a class whose module was never loaded.
+_WRAPPERS = (
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+)
+_WRAPPER_NAMES = {child for _, _, child in _WRAPPERS}
+
+
+def without_wrapper_names(key: str) -> str:
+    """By text, which is only a guess: AveragedModel has a real child named `module`."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+
+class Unwrapped:
+    """Translates one module's keys, by the types along each key's path."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._wrappers = [
+            (getattr(sys.modules[module], name), child) for module, name, child in _WRAPPERS if module in sys.modules
+        ]
+        self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", root)}
+
+    def prefix(self, prefix: str) -> str:
+        """For a submodule's path, as in `_metadata`."""
+        return self._follow(prefix)[0]
+
+    def key(self, key: str) -> str:
+        prefix, _, name = key.rpartition(".")
+        plain = self._follow(prefix)[0]
+        return f"{plain}.{name}" if plain else name
+
+    def owner(self, key: str) -> nn.Module | None:
+        module = self._follow(key.rpartition(".")[0])[1]
+        while module is not None and (child := self._wrapped_child(module)):
+            module = module._modules[child]
+        return module
+
+    def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Under every name that each has."""
+        for prefix, module in self._root.named_modules(remove_duplicate=False):
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    yield self.key(f"{prefix}.{name}" if prefix else name), parameter
+
+    def _wrapped_child(self, module: nn.Module) -> str | None:
+        return next((child for kind, child in self._wrappers if isinstance(module, kind)), None)
+
+    def _follow(self, prefix: str) -> tuple[str, nn.Module | None]:
+        if prefix not in self._prefixes:
+            parent, _, name = prefix.rpartition(".")
+            plain, module = self._follow(parent)
+            child = None
+            # Some wrappers hide their own name from state_dict(); step through those.
+            while module is not None and (child := self._wrapped_child(module)) not in (None, name):
+                module = module._modules[child or ""]
+            if child != name:
+                plain = f"{plain}.{name}" if plain else name
+            self._prefixes[prefix] = plain, None if module is None else module._modules.get(name)
+        return self._prefixes[prefix]

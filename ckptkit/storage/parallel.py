@@ -1,0 +1,96 @@
+"""Block-sized work on a few threads.
+
+Plain threads, since an executor refuses work once the main thread has ended, and can't give each
+worker a buffer of its own.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from ckptkit.storage.system import aligned_buffer
+
+THREADS = 4
+
+T = TypeVar("T")
+
+
+class Crew:
+    """Threads that stop at the first error, and that never outlive the `with` block.
+
+    They use descriptors and memory that the caller frees next, so not even Ctrl-C skips the wait.
+    """
+
+    def __init__(self) -> None:
+        self.stopping = False
+        self.error: BaseException | None = None
+        self._running = 0
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def start(self, work: Callable[[], None]) -> bool:
+        """False if no thread can be had, as when the interpreter is shutting down."""
+        with suppress(RuntimeError):
+            threading.Thread(target=self._run, args=(work,), name="ckptkit-io", daemon=True).start()
+            return True
+        return False
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self.stopping = True
+
+    def _run(self, work: Callable[[], None]) -> None:
+        with self._changed:
+            if self._closed:
+                return
+            self._running += 1
+        try:
+            work()
+        except BaseException as error:
+            self.fail(error)
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.stopping = True
+        interruption = None
+        while True:
+            try:
+                with self._changed:
+                    self._closed = True
+                    self._changed.wait_for(lambda: self._running == 0)
+                break
+            except BaseException as caught:  # from a signal handler
+                interruption, self.stopping = caught, True
+        if interruption is not None:
+            raise interruption
+        if error is None and self.error is not None:
+            raise self.error
+
+
+def for_each(items: Sequence[T], work: Callable[[T, memoryview], None], buffer_size: int) -> None:
+    """Call `work(item, buffer)` for every item. Each thread reuses one aligned buffer."""
+    remaining = iter(range(len(items)))
+    taking = threading.Lock()
+
+    def drain() -> None:
+        buffer = None
+        while not crew.stopping:
+            with taking:
+                index = next(remaining, None)
+            if index is None:
+                return
+            buffer = aligned_buffer(buffer_size) if buffer is None else buffer
+            work(items[index], buffer)
+
+    with Crew() as crew:
+        for _ in range(min(THREADS, len(items)) - 1):
+            crew.start(drain)
+        drain()

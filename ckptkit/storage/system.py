@@ -1,0 +1,156 @@
+"""System calls that differ between platforms. A missing fast path is never an error."""
+
+import ctypes
+import errno
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+if sys.platform != "win32":
+    import fcntl
+
+NOT_SUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY})
+DIRECT_ALIGNMENT = 4096
+HUGE_PAGE = 2 << 20
+
+_SYNC_FILE_RANGE_WRITE = 2
+_INT, _LONG, _POINTER = ctypes.c_int, ctypes.c_int64, ctypes.c_void_p
+_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" and sys.maxsize > 2**32 else None
+_seek_lock = threading.Lock()
+
+
+def _linux_call(name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
+    function = getattr(_libc, name, None)
+    if function is not None:
+        function.restype, function.argtypes = result, arguments
+    return function
+
+
+# Not os.posix_fallocate: where the call is missing, glibc emulates it by writing to every block.
+_fallocate = _linux_call("fallocate", _INT, _INT, _INT, _LONG, _LONG)
+_sync_file_range = _linux_call("sync_file_range", _INT, _INT, _LONG, _LONG, _INT)
+_madvise = _linux_call("madvise", _INT, _POINTER, _LONG, _INT)
+_mmap = _linux_call("mmap", _LONG, _POINTER, _LONG, _INT, _INT, _INT, _LONG)
+_mincore = _linux_call("mincore", _INT, _POINTER, _LONG, _POINTER)
+_munmap = _linux_call("munmap", _INT, _POINTER, _LONG)
+
+
+def fsync(fd: int) -> None:
+    """Flush to the medium. Never retried: after a failure the kernel may have dropped the data."""
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # a plain fsync stops at the drive's cache
+            return
+        except OSError as error:
+            if error.errno not in NOT_SUPPORTED:
+                raise
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in NOT_SUPPORTED:
+            raise
+
+
+def preallocate(fd: int, size: int) -> None:
+    """Reserve the blocks, so that threads can write side by side and a full disk shows at once."""
+    if _fallocate and _fallocate(fd, 0, 0, size) != 0:
+        code = ctypes.get_errno()
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise OSError(code, os.strerror(code))
+
+
+def start_writeback(fd: int, offset: int, size: int) -> None:
+    """Let the disk work now, not at the fsync. It waits for nothing, so errors stay for the fsync."""
+    if _sync_file_range:
+        _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def path_of_open_file(fd: int) -> str | None:
+    """A path that leads to this very file even if its name has since been given to another."""
+    path = f"/proc/self/fd/{fd}"
+    return path if os.path.exists(path) else None
+
+
+def reopen_direct(fd: int, flags: int) -> int | None:
+    """A second descriptor for the same file that bypasses the page cache."""
+    path = path_of_open_file(fd)
+    if path and hasattr(os, "O_DIRECT"):
+        with suppress(OSError):
+            return os.open(path, flags | os.O_DIRECT)
+    return None
+
+
+def is_cached(fd: int, offset: int, size: int) -> bool:
+    """Whether most of a page-aligned range is in the page cache. True where nobody can tell."""
+    if not (_mmap and _mincore and _munmap):
+        return True
+    address = _mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset)
+    if address == -1:
+        return True
+    try:
+        pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+        return bool(_mincore(address, size, pages)) or pages.raw.count(0) * 2 < len(pages)
+    finally:
+        _munmap(address, size)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Fresh memory costs a fault for each page, which is most of a restore with small pages."""
+    if _madvise and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = address - address % mmap.PAGESIZE
+        _madvise(start, address + size - start, mmap.MADV_HUGEPAGE)
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def is_aligned(buffer: memoryview, offset: int) -> bool:
+    """Whether direct I/O can use this buffer at this offset."""
+    if buffer.readonly or not buffer:
+        return False
+    return (address_of(buffer) | len(buffer) | offset) % DIRECT_ALIGNMENT == 0
+
+
+def aligned_buffer(size: int) -> memoryview:
+    if size < HUGE_PAGE:
+        return memoryview(bytearray(size))
+    private: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
+    buffer = memoryview(mmap.mmap(-1, size, **private))
+    prefer_huge_pages(address_of(buffer), size)
+    return buffer
+
+
+def write_at(fd: int, data: memoryview, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(fd, data, offset)
+    with _seek_lock:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, data)
+
+
+def read_at(fd: int, buffer: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(fd, [buffer], offset)
+    with _seek_lock:
+        os.lseek(fd, offset, os.SEEK_SET)
+        data = os.read(fd, len(buffer))
+    buffer[: len(data)] = data
+    return len(data)
+
+
+def try_flock(fd: int) -> bool | None:
+    """True if this descriptor now holds the file's lock, False if another does, None if none can."""
+    if sys.platform == "win32":
+        return None
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True

@@ -1,0 +1,115 @@
+"""A tensor's bytes in row-major order, whatever its strides or device."""
+
+import ctypes
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ckptkit.errors import CheckpointError
+from ckptkit.storage import system
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_HUGE_PAGES_FROM = 1 << 20
+
+if sys.byteorder != "little":
+    raise CheckpointError("safetensors files are little-endian, and ckptkit does not convert them")
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None = None) -> Tensor:
+    """An ordinary CPU tensor with its own storage: an optimizer may adopt it."""
+    if stride is None:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    else:
+        tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGES_FROM:
+        system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether these strides only reorder the dimensions, with no gap and no overlap."""
+    expected = 1
+    for step, size in sorted((step, size) for step, size in zip(stride, shape, strict=True) if size != 1):
+        if step != expected:
+            return False
+        expected *= size
+    return True
+
+
+def synchronize(tensors: Iterable[Tensor]) -> None:
+    """Finish queued kernels: other threads copy on another stream than the caller's."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        if device.type in ("cuda", "xpu"):
+            getattr(torch, device.type).synchronize(device)
+
+
+class TensorBytes:
+    """Copies ranges of a tensor's bytes to and from a buffer, which is `start` bytes into the tensor."""
+
+    __slots__ = ("_address", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        is_flat = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        # By address, since Tensor.numpy() would leave the storage unable to resize for good.
+        self._address = tensor.data_ptr() if is_flat else 0
+
+    def copy_to(self, buffer: memoryview, start: int) -> None:
+        if self._address:
+            ctypes.memmove(system.address_of(buffer), self._address + start, len(buffer))
+        else:
+            for part, buffered in self._pairs(buffer, start):
+                buffered.copy_(part if part.is_cuda else part.cpu())  # not every backend copies across
+
+    def copy_from(self, buffer: memoryview, start: int) -> None:
+        if self._address:
+            ctypes.memmove(self._address + start, system.address_of(buffer), len(buffer))
+        else:
+            for part, buffered in self._pairs(buffer, start):
+                part.copy_(buffered)
+
+    def _pairs(self, buffer: memoryview, start: int) -> Iterator[tuple[Tensor, Tensor]]:
+        flat = torch.frombuffer(buffer, dtype=self.tensor.dtype)
+        first, done = start // flat.itemsize, 0
+        for part in _sections(self.tensor.detach(), first, first + flat.numel()):
+            yield part, flat[done : done + part.numel()].view(part.shape)
+            done += part.numel()
+
+
+def _sections(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """A few views that together hold elements `start` to `stop`, in row-major order."""
+    if stop - start == tensor.numel():
+        yield tensor
+        return
+    row = tensor.numel() // tensor.shape[0]
+    first, last = start // row, stop // row
+    if start % row:
+        yield from _sections(tensor[first], start % row, min(row, stop - first * row))
+        first += 1
+    if first < last:
+        yield tensor[first:last]
+    if stop % row and first <= last:
+        yield from _sections(tensor[last], 0, stop % row)

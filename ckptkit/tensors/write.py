@@ -1,0 +1,60 @@
+"""Writing a safetensors file: each thread gathers a block, scans it, hashes it and writes it."""
+
+from collections.abc import Container, Mapping
+from itertools import groupby
+
+from torch import Tensor
+
+from ckptkit.formats import checksums, safetensors
+from ckptkit.storage import BLOCK_SIZE, Storage
+from ckptkit.storage.parallel import for_each
+from ckptkit.tensors.memory import DTYPE_NAMES, TensorBytes, synchronize
+from ckptkit.tensors.nan import has_nan
+
+
+class TensorFile:
+    """A file that is laid out and ready to be written. `watched` tensors are scanned for NaN."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], watched: Container[str], metadata: dict[str, str]) -> None:
+        self.tensors = tensors
+        self.with_nan: set[str] = set()
+        self._watched = watched
+        described = ((name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items())
+        self._opening, self._header = safetensors.lay_out(described, metadata)
+        self.size = self._header.file_size
+
+    def write(self, storage: Storage, path: str) -> tuple[str, ...]:
+        """Returns the blocks' checksums."""
+        synchronize(self.tensors.values())
+        starts = range(0, self.size, BLOCK_SIZE)
+        described: dict[int, str] = {}
+
+        def write_block(start: int, buffer: memoryview) -> None:
+            block = buffer[: self.size - start]
+            pieces = list(self._header.pieces(start, start + len(block)))
+            # Hash the copy, not the tensor: the checksum then fits the file even if a thread changes it.
+            self._gather(block, start, pieces)
+            self._scan(block, start, pieces)
+            described[start] = checksums.describe(block, pieces)
+            writer.write_block(start, block)
+
+        with storage.create(path, self.size) as writer:
+            for_each(starts, write_block, min(BLOCK_SIZE, self.size))
+        return tuple(described[start] for start in starts)
+
+    def _gather(self, block: memoryview, base: int, pieces: checksums.Pieces) -> None:
+        for span, start, end in pieces:
+            if span is None:
+                block[start - base : end - base] = self._opening[start:end]
+            else:
+                TensorBytes(self.tensors[span.name]).copy_to(block[start - base : end - base], start - span.start)
+
+    def _scan(self, block: memoryview, base: int, pieces: checksums.Pieces) -> None:
+        """One pass over each run of like tensors; only a run with NaN is looked at tensor by tensor."""
+        runs = groupby(pieces, lambda piece: piece[0] and piece[0].name in self._watched and piece[0].dtype)
+        for dtype, group in runs:
+            run = list(group)
+            if dtype and has_nan(block[run[0][1] - base : run[-1][2] - base], dtype):
+                self.with_nan.update(
+                    span.name for span, start, end in run if span and has_nan(block[start - base : end - base], dtype)
+                )

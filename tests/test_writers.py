@@ -1,0 +1,121 @@
+"""One writer at a time, and readers beside it."""
+
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import threading
+
+import pytest
+
+import ckptkit
+from ckptkit import CheckpointError, CheckpointManager, DirectoryInUseError, Last
+from ckptkit.snapshot.write import Snapshot
+from tests.support import assert_same, marked, start_python, steps_of
+
+
+def test_a_second_process_is_refused_and_a_lock_dies_with_its_process_not_its_children(run):
+    code = """
+        import os, sys, ckptkit
+        manager = ckptkit.CheckpointManager(sys.argv[1])
+        manager.save(1, {})
+        if os.fork() == 0:
+            print("the worker is running", flush=True)
+        sys.stdin.read()
+    """
+    with start_python(code, run) as process, CheckpointManager(run) as manager:
+        process.stdout.readline()
+        assert manager.restore({}).step == 1
+        with pytest.raises(DirectoryInUseError, match="another process"):
+            manager.save(2, {})
+        process.send_signal(signal.SIGKILL)
+        process.wait()
+        manager.save(2, {})
+
+
+def test_in_one_process_the_newer_manager_closes_the_older(run, tmp_path):
+    older = CheckpointManager(run)
+    older.save(1, {})
+    (tmp_path / "link").symlink_to(run)
+    newer = CheckpointManager(tmp_path / "link")
+    newer.restore({})
+    older.save(2, {})
+    newer.save(3, {})
+    with pytest.raises(CheckpointError, match="newer manager"):
+        older.save(4, {})
+    assert steps_of(older) == [1, 2, 3]
+
+
+def test_a_closed_manager_reads_but_does_not_save(manager):
+    manager.save(1, {"a": 1})
+    manager.close()
+    assert manager.load() == {"a": 1}
+    with pytest.raises(CheckpointError, match="closed"):
+        manager.save(2, {})
+
+
+def test_a_forgotten_restore_cannot_rotate_a_run_away(run):
+    with CheckpointManager(run) as manager:
+        manager.save(100, {})
+        with pytest.raises(DirectoryInUseError, match="already reached step 100"):
+            manager.save(99, {})
+    with CheckpointManager(run) as manager:
+        for step in (1, 100):
+            with pytest.raises(DirectoryInUseError, match=r"Call restore\(\) first"):
+                manager.save(step, {})
+        manager.restore({})
+        with pytest.raises(DirectoryInUseError):
+            manager.save(1, {})
+        assert steps_of(manager) == [100]
+    with CheckpointManager(run) as manager:
+        assert manager.save(101, {}).step == 101
+
+
+def test_saving_works_where_nothing_can_lock(manager, monkeypatch):
+    def unsupported(fd, operation):
+        raise OSError(errno.ENOSYS, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    for step in (1, 2):
+        manager.save(step, {})
+    assert steps_of(manager) == [1, 2]
+
+
+def test_a_directory_that_was_removed_under_the_writer_is_made_again(manager, run):
+    manager.save(1, {})
+    shutil.rmtree(run)
+    manager.save(2, {})
+    assert sorted(os.listdir(run)) == [".lock", "step-00000002"]
+
+
+def test_a_writer_whose_marker_was_taken_does_not_commit(manager, run, monkeypatch):
+    write = Snapshot.write
+
+    def overtaken(self, *arguments):
+        (run / "step-00000001" / ".incomplete").write_text("another writer's token")
+        return write(self, *arguments)
+
+    monkeypatch.setattr(Snapshot, "write", overtaken)
+    with pytest.raises(DirectoryInUseError, match="took over"):
+        manager.save(1, {})
+    assert manager.checkpoints() == []
+
+
+@pytest.mark.parametrize("keep", [Last(1), Last(3, weights_only=True)])
+def test_readers_beside_a_pruning_writer_see_no_mixture_no_gap_and_no_damage(run, keep):
+    writer = CheckpointManager(run, keep=keep)
+    writer.save(0, marked(0))
+    thread = threading.Thread(target=lambda: [writer.save(step, marked(step)) for step in range(1, 150)])
+    thread.start()
+    reader, seen = CheckpointManager(run), []
+    try:
+        while thread.is_alive():
+            state = marked(-1)
+            seen.append(reader.restore(state, rng=False).step)
+            assert_same(state, marked(seen[-1]))
+            assert reader.checkpoints()
+            assert ckptkit.verify(run).ok
+    finally:
+        thread.join()
+    assert seen == sorted(seen) and len(set(seen)) > 5
