@@ -12,13 +12,13 @@ from typing import IO, Any
 import torch
 from torch.utils.serialization import config as torch_config
 
-from ckptkit.audit.torch_files import check_torch_file, is_safetensors
+from ckptkit.audit.torch_files import check_torch_file, is_safetensors, is_zip
 from ckptkit.catalog import backups as backup_files
 from ckptkit.catalog.rules import whole_number
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, warn
 from ckptkit.storage import PathLike, Storage, locate, system
 from ckptkit.storage.files import FileReader
-from ckptkit.storage.streams import StreamReader, write_stream
+from ckptkit.storage.streams import ReadStream, StreamReader, write_stream
 
 _MAX_READS = 3
 
@@ -155,7 +155,7 @@ def _load_path(path: str, deserialize: Callable[[Any], Any], mapped: bool) -> An
     """Check and load through one open file, and start again if someone wrote into it meanwhile."""
     for _ in range(_MAX_READS):
         with open(path, "rb") as file, closing(FileReader(file.fileno(), path)) as reader:
-            source: Any = file
+            source: Any = ReadStream(reader) if is_zip(reader) else file
             if is_safetensors(reader):
                 source = path  # torch goes by the name's ending
             elif mapped:

@@ -125,7 +125,7 @@ class CheckpointManager:
     def best(self, metric: str, mode: Literal["min", "max"]) -> Checkpoint | None:
         """The checkpoint with the lowest or highest `metric`, or None if none has it. NaN never wins."""
         rule, newest_first = Best(metric, mode), self.checkpoints()[::-1]
-        return next((newest_first[position] for position in best_of(newest_first, rule)), None)
+        return next((newest_first[position] for position in best_of(dict(enumerate(newest_first)), rule)), None)
 
     def close(self) -> None:
         """Let another process write to the directory. This manager can still read."""

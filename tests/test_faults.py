@@ -137,7 +137,7 @@ def test_a_full_disk_is_seen_before_writing_and_after_sweeping(small_disk, monke
         manager.save(2, state(13))
     assert caught.value.errno == errno.ENOSPC
     monkeypatch.setattr(LocalStorage, "free_space", lambda self, directory: None)
-    with pytest.raises(OSError, match="No space left.*model.safetensors"):
+    with pytest.raises(OSError, match=r"No space left.*model.safetensors"):
         manager.save(2, state(13))
     assert tree_of(small_disk) == before
     manager.save(2, state(1))

@@ -218,7 +218,7 @@ def test_a_step_asked_for_is_never_swapped(manager):
     assert list(manager.load(2)) == ["model"]
     with pytest.raises(ckptkit.StateMismatchError, match="weights-only"):
         manager.restore(marked(0), 2)
-    with pytest.raises(NoCheckpointError, match="no checkpoint of step 7.*3, 2, 1"):
+    with pytest.raises(NoCheckpointError, match=r"no checkpoint of step 7.*3, 2, 1"):
         manager.restore(marked(0), 7)
 
 

@@ -55,7 +55,7 @@ def test_best_never_lets_nan_win_and_the_newest_stays(run, keep, expected):
 
 
 def test_a_misspelt_metric_warns(run):
-    with pytest.warns(CheckpointWarning, match="'los'.*loss"):
+    with pytest.warns(CheckpointWarning, match=r"'los'.*loss"):
         saved(run, Best("los", "min"), [1], [0.5])
 
 

@@ -14,6 +14,10 @@ from ckptkit.storage.base import read_bytes
 from ckptkit.storage.parallel import for_each
 
 
+def is_zip(reader: Reader) -> bool:
+    return read_bytes(reader, 0, 4) == torch_zip.SIGNATURE
+
+
 def is_safetensors(reader: Reader) -> bool:
     return read_bytes(reader, 8, 1) == b"{" and read_bytes(reader, 4, 4) == bytes(4)
 
@@ -21,7 +25,7 @@ def is_safetensors(reader: Reader) -> bool:
 def check_torch_file(reader: Reader, name: str, *, quick: bool = False) -> str | None:
     """Raise DamageError, or return why the contents could not be checked, or None if they match."""
     try:
-        if read_bytes(reader, 0, 4) == torch_zip.SIGNATURE:
+        if is_zip(reader):
             return _check_zip(reader, name, quick)
         if is_safetensors(reader):
             size = safetensors.data_start(read_bytes(reader, 0, 8), reader.size)

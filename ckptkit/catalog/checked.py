@@ -65,9 +65,10 @@ class CheckedFile:
             return tree.parse(self._read_opening(self.record.size))
 
     def check_structure(self) -> None:
-        """Parse what a restore would parse."""
+        """Parse what a restore would parse. For a file whose every block has just been checked."""
         if self.record.holds_tensors:
-            _ = self.header
+            with damage_in(self.name):
+                _ = self._unchecked_header
         elif self.record.role == "state":
             self.read_tree()
 
@@ -101,7 +102,7 @@ class CheckedFile:
 
     @cached_property
     def _unchecked_header(self) -> Header:
-        """Only for naming damage, which may lie in the header's own block."""
+        """Never for loading. It can name damage that lies in the header's own block."""
         return safetensors.parse(read_bytes(self._reader, 0, self._claimed_header_size()), self.record.size)
 
 

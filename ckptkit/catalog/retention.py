@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from itertools import islice
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptkit.catalog.names import Slot
@@ -27,28 +28,21 @@ def decide(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None, 
     None in `run` is a damaged or unreadable checkpoint: it holds its place in the order and counts for
     nothing else. `anchor` is the newest good checkpoint that this process has written or fully verified.
     """
-    slots, checkpoints, abandoned = [], [], set()
-    for slot, is_abandoned in by_preference(sorted(run, reverse=True), lambda slot: slot.step):
-        if (checkpoint := run[slot]) is not None:
-            slots.append(slot)
-            checkpoints.append(checkpoint)
-            if is_abandoned:
-                abandoned.add(slot)
-    if not slots:
-        return []
-
-    winners = {slots[i] for rule in rules or () if isinstance(rule, Best) for i in best_of(checkpoints, rule)}
-    replaced = _replaced(slots, checkpoints) - winners
-    living = {slot: checkpoint for slot, checkpoint in zip(slots, checkpoints, strict=True) if slot not in replaced}
-    whole = set(living) if rules is None else {slots[0]}
+    order = list(by_preference(sorted(run, reverse=True), attrgetter("step")))
+    abandoned = {slot for slot, is_abandoned in order if is_abandoned}
+    intact = {slot: checkpoint for slot, _ in order if (checkpoint := run[slot])}
+    living, replaced = intact, _replaced(intact)
+    if replaced:
+        replaced -= {slot for rule in rules or () if isinstance(rule, Best) for slot in best_of(intact, rule)}
+        living = {slot: checkpoint for slot, checkpoint in intact.items() if slot not in replaced}
+    whole = set(living if rules is None else islice(living, 1))
     as_weights: set[Slot] = set()
     for rule in rules or ():
         (as_weights if rule.weights_only else whole).update(_kept_by(rule, living, abandoned))
 
     removals = []
-    for slot in sorted(set(slots) - whole):
-        checkpoint = run[slot]
-        assert checkpoint is not None
+    for slot in sorted(intact.keys() - whole):
+        checkpoint = intact[slot]
         if is_good(checkpoint) and (anchor is None or slot >= anchor):
             continue  # the way back
         if slot in replaced:
@@ -60,13 +54,13 @@ def decide(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None, 
     return removals
 
 
-def _replaced(slots: list[Slot], checkpoints: list[Checkpoint]) -> set[Slot]:
+def _replaced(intact: dict[Slot, Checkpoint]) -> set[Slot]:
     """Those whose step has a later save that is no worse."""
-    if len({slot.step for slot in slots}) == len(slots):
+    if len({slot.step for slot in intact}) == len(intact):
         return set()
     replaced = set()
     later_saves: dict[int, list[Checkpoint]] = {}
-    for slot, checkpoint in sorted(zip(slots, checkpoints, strict=True), key=lambda pair: pair[0], reverse=True):
+    for slot, checkpoint in sorted(intact.items(), reverse=True):
         later = later_saves.setdefault(slot.step, [])
         if any(new.weights_only <= checkpoint.weights_only and new.has_nan <= checkpoint.has_nan for new in later):
             replaced.add(slot)
@@ -77,7 +71,7 @@ def _replaced(slots: list[Slot], checkpoints: list[Checkpoint]) -> set[Slot]:
 def _kept_by(rule: Rule, preferred_first: dict[Slot, Checkpoint], abandoned: set[Slot]) -> Iterable[Slot]:
     slots = list(preferred_first)
     if isinstance(rule, Best):
-        return [slots[i] for i in best_of(list(preferred_first.values()), rule)]
+        return best_of(preferred_first, rule)
     if isinstance(rule, Last):
         usable = (
             slot

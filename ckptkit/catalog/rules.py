@@ -1,13 +1,16 @@
 """Retention rules. They choose among checkpoints and never touch one."""
 
+import heapq
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ckptkit.catalog.records import Checkpoint
+
+Key = TypeVar("Key")
 
 
 def whole_number(value: Any, what: str, minimum: int) -> int:
@@ -82,12 +85,12 @@ def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:
     return rules
 
 
-def best_of(checkpoints: Sequence[Checkpoint], rule: Best) -> list[int]:
-    """Positions of the winners, best first. A tie goes to the lower step, the full one, the earlier position."""
-    sign = 1 if rule.mode == "min" else -1
-    ranked = sorted(
-        (sign * value, checkpoint.step, checkpoint.weights_only, position)
-        for position, checkpoint in enumerate(checkpoints)
-        if not checkpoint.has_nan and not math.isnan(value := checkpoint.metrics.get(rule.metric, math.nan))
-    )
-    return [entry[-1] for entry in ranked[: rule.n]]
+def best_of(checkpoints: Mapping[Key, Checkpoint], rule: Best) -> list[Key]:
+    """The winners' keys, best first. A tie goes to the lower step, then the full one, then the first given."""
+    sign, metric = 1 if rule.mode == "min" else -1, rule.metric
+    scores = {
+        key: (sign * value, checkpoint.step, checkpoint.weights_only)
+        for key, checkpoint in checkpoints.items()
+        if not checkpoint.has_nan and not math.isnan(value := checkpoint.metrics.get(metric, math.nan))
+    }
+    return heapq.nsmallest(rule.n, scores, key=scores.__getitem__)

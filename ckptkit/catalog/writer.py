@@ -15,7 +15,7 @@ from ckptkit.errors import CheckpointError, DirectoryInUseError, logger, warn
 from ckptkit.formats.manifest import Manifest
 from ckptkit.storage import Lock
 
-_NEWEST_TO_RECHECK = 8
+_NEWEST_TO_RECHECK = 5
 
 _writers: "weakref.WeakValueDictionary[tuple[int, str], RunWriter]" = weakref.WeakValueDictionary()
 
@@ -100,12 +100,15 @@ class RunWriter:
 
     def prune(self) -> None:
         """A failure only warns: the save that came before it is safe."""
-        if self._decide():
-            # What we remember may be stale, and these are the ones that justify a deletion.
-            for slot in self._load_bearing():
-                self._look_at(slot)
-            for removal in self._decide():
-                self._remove(removal)
+        removals = self._decide()
+        # What we remember may be stale, and these are the ones that justify a deletion.
+        remembered = self._load_bearing() if removals else {}
+        for slot in remembered:
+            self._look_at(slot)
+        if any(self._usable.get(slot) != checkpoint for slot, checkpoint in remembered.items()):
+            removals = self._decide()
+        for removal in removals:
+            self._remove(removal)
 
     def has_metric(self, name: str) -> bool:
         return any(name in checkpoint.metrics for checkpoint in self._usable.values() if checkpoint)
@@ -213,11 +216,11 @@ class RunWriter:
             self._usable, self._rules, self._anchor if anchor and retention.is_good(anchor) else None
         )
 
-    def _load_bearing(self) -> set[Slot]:
-        usable = {slot: checkpoint for slot, checkpoint in sorted(self._usable.items(), reverse=True) if checkpoint}
-        slots, checkpoints = list(usable), list(usable.values())
-        winners = [slots[i] for rule in self._rules or () if isinstance(rule, Best) for i in best_of(checkpoints, rule)]
-        return {*slots[:_NEWEST_TO_RECHECK], *winners, *filter(None, [self._anchor])}
+    def _load_bearing(self) -> dict[Slot, Checkpoint]:
+        usable = {slot: checkpoint for slot, checkpoint in self._usable.items() if checkpoint}
+        winners = [slot for rule in self._rules or () if isinstance(rule, Best) for slot in best_of(usable, rule)]
+        slots = (*sorted(usable)[-_NEWEST_TO_RECHECK:], *winners, self._anchor)
+        return {slot: usable[slot] for slot in slots if slot in usable}
 
     def _remove(self, removal: retention.Removal) -> None:
         storage, record = self._run.storage, self._look_at(removal.slot)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from ckptkit.storage.base import BLOCK_SIZE, Reader, Writer
-from ckptkit.storage.parallel import THREADS, Crew
-from ckptkit.storage.system import aligned_buffer
+from ckptkit.storage.parallel import THREADS, Crew, for_each
+from ckptkit.storage.system import HUGE_PAGE, address_of, aligned_buffer, prefer_huge_pages
 
 
 @contextmanager
@@ -134,9 +134,21 @@ class ReadStream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._reader.size:
             return 0
-        count = self._reader.read_into(self._position, memoryview(buffer).cast("B"))
+        view = memoryview(buffer).cast("B")[: self._reader.size - self._position]
+        count = self._read_large(view) if len(view) >= HUGE_PAGE else self._reader.read_into(self._position, view)
         self._position += count
         return count
+
+    def _read_large(self, view: memoryview) -> int:
+        """The buffer is fresh memory as a rule, and faulting it in takes longer than the read."""
+        prefer_huge_pages(address_of(view), len(view))
+        counts = []
+
+        def read(start: int, _: memoryview) -> None:
+            counts.append(self._reader.read_into(self._position + start, view[start : start + 2 * HUGE_PAGE]))
+
+        for_each(range(0, len(view), 2 * HUGE_PAGE), read, 0)
+        return sum(counts)
 
 
 class StreamReader:

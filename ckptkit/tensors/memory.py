@@ -1,6 +1,7 @@
 """A tensor's bytes in row-major order, whatever its strides or device."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -32,21 +33,20 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_HUGE_PAGES_FROM = 1 << 20
-
 if sys.byteorder != "little":
     raise CheckpointError("safetensors files are little-endian, and ckptkit does not convert them")
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None = None) -> Tensor:
-    """An ordinary CPU tensor with its own storage: an optimizer may adopt it."""
-    if stride is None:
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    else:
-        tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
-    if tensor.nbytes >= _HUGE_PAGES_FROM:
-        system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
+    """A CPU tensor with storage of its own, so that an optimizer may adopt it and the rest be freed."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < system.HUGE_PAGE:
+        if stride is None:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+    # Not from malloc: it touches each allocation's first page, which costs the huge page around it.
+    storage = torch.frombuffer(system.aligned_buffer(size), dtype=torch.uint8).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, stride or ())
 
 
 def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:

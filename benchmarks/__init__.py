@@ -1,0 +1,1 @@
+"""ckptkit beside its peers, interleaved in one run. Start it with `python -m benchmarks`."""

@@ -1,0 +1,43 @@
+import argparse
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import chart, large_state, many_things
+from benchmarks.harness import Results
+
+SUITES = {
+    "save": large_state.saving,
+    "restore": large_state.restoring,
+    "memory": large_state.memory,
+    "verify": large_state.verifying,
+    "small-tensors": many_things.small_tensors,
+    "many-checkpoints": many_things.many_checkpoints,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure ckptkit beside its peers.")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--directory", default=".", help="on the disk to measure; needs 10 GB")
+    parser.add_argument("--json", type=Path, help="write every sample here")
+    parser.add_argument("--chart", type=Path, help="draw the save and restore suites here")
+    options = parser.parse_args()
+    suites = options.suites or list(SUITES)
+    if not set(suites) <= set(SUITES) or (options.chart and not {"save", "restore"} <= set(suites)):
+        parser.error(f"the suites are {', '.join(SUITES)}, and a chart needs the first two")
+    results = Results(options.rounds)
+    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as root:
+        for name in suites:
+            SUITES[name](results, Path(root).resolve())
+    if options.json:
+        options.json.write_text(json.dumps(asdict(results), indent=1))
+    if options.chart:
+        chart.draw(results.samples, options.chart)
+    print(f"\n{sum(target['met'] for target in results.targets)} of {len(results.targets)} targets met")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""A GPT-2-sized state with Adam's moments: saving, restoring, memory and `ckptkit verify`."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import ckptkit
+from benchmarks import states
+from benchmarks.contestants import DROP_IN, LOAD, MANAGER, RESTORE, SAVE, TORCH
+from benchmarks.harness import (
+    MIB,
+    RAW_MODES,
+    Results,
+    extra_memory,
+    files_in,
+    in_new_process,
+    raw_transfer,
+    scratch,
+    set_cache,
+    timed,
+)
+
+
+def saving(results: Results, root: Path) -> None:
+    state = states.gpt2(trained=True)
+
+    def save(name: str) -> float:
+        with scratch(root / "save") as directory:
+            return timed(lambda: SAVE[name](state, directory))
+
+    def raw(direct: bool, threads: int) -> float:
+        with scratch(root / "save") as directory:
+            return raw_transfer(directory / "raw", states.size_of(state), write=True, direct=direct, threads=threads)
+
+    contestants = {name: partial(save, name) for name in SAVE} | {n: partial(raw, *m) for n, m in RAW_MODES.items()}
+    times = results.race("Durable save", contestants)
+    fastest_peer = min(times[name] for name in SAVE if name not in (MANAGER, DROP_IN))
+    results.target("manager.save / fastest peer", times[MANAGER] / fastest_peer, at_most=0.75)
+    results.target("manager.save / raw write", times[MANAGER] / min(map(times.__getitem__, RAW_MODES)), at_most=1.2)
+    results.target("ckptkit.save / torch.save + fsync", times[DROP_IN] / times[TORCH], at_most=0.8)
+
+
+def _write(names: list[str], root: Path) -> None:
+    state = states.gpt2(trained=True)
+    for name in names:
+        (root / name).mkdir()
+        SAVE[name](state, root / name)
+
+
+def _restore(name: str, directory: Path, warm: bool) -> float:
+    state = states.gpt2(trained=False)
+    set_cache(directory, warm)
+    elapsed = timed(lambda: RESTORE[name](state, directory))
+    assert all(moments["step"] == 1 for moments in state["optimizer"].state.values()) and state["optimizer"].state
+    return elapsed
+
+
+def _load(name: str, directory: Path, warm: bool) -> float:
+    set_cache(directory, warm)
+    return timed(lambda: LOAD[name](directory))
+
+
+def restoring(results: Results, root: Path) -> None:
+    with scratch(root / "restore") as saved:
+        in_new_process(_write, list(RESTORE | LOAD), saved)
+        for cache, warm, bound in (("cold", False, 0.75), ("warm", True, 0.6)):
+            contestants = {name: partial(in_new_process, _restore, name, saved / name, warm) for name in RESTORE}
+            times = results.race(f"Restore, {cache} cache", contestants)
+            what = f"manager.restore / torch.load + load_state_dict, {cache}"
+            results.target(what, times[MANAGER] / times[TORCH], at_most=bound)
+            contestants = {name: partial(in_new_process, _load, name, saved / name, warm) for name in LOAD}
+            times = results.race(f"Load, {cache} cache", contestants)
+            results.target(f"ckptkit.load / torch.load, {cache}", times[DROP_IN] / times[TORCH], at_most=1.4)
+
+
+def _memory_to_save(directory: Path, layers: int) -> tuple[float, int]:
+    state = states.gpt2(trained=True, layers=layers)
+    return extra_memory(lambda: SAVE[MANAGER](state, directory)), states.size_of(state)
+
+
+def _memory_to_restore(directory: Path, layers: int) -> float:
+    state = states.gpt2(trained=False, layers=layers)
+    return extra_memory(lambda: RESTORE[MANAGER](state, directory))
+
+
+def memory(results: Results, root: Path) -> None:
+    print("\nExtra memory")
+    for layers in (states.LAYERS, 4 * states.LAYERS):
+        with scratch(root / "memory") as directory:
+            to_save, size = in_new_process(_memory_to_save, directory, layers)
+            to_restore = in_new_process(_memory_to_restore, directory, layers)
+        results.target(f"MiB to save {size / 1e9:.1f} GB", to_save, at_most=256)
+        results.target(f"MiB to restore {size / 1e9:.1f} GB, beyond its size", to_restore - size / MIB, at_most=256)
+
+
+def verifying(results: Results, root: Path) -> None:
+    def command(path: Path) -> float:
+        set_cache(path, warm=False)
+        line = [sys.executable, "-m", "ckptkit", "verify", str(path)]
+        return timed(lambda: subprocess.run(line, check=True, capture_output=True))
+
+    def call() -> float:
+        set_cache(large, warm=False)
+        return timed(lambda: ckptkit.verify(large))
+
+    def raw(direct: bool, threads: int) -> float:
+        set_cache(large, warm=False)
+        sizes = {path: path.stat().st_size for path in files_in(large) if path.suffix == ".safetensors"}
+        return sum(raw_transfer(*file, write=False, direct=direct, threads=threads) for file in sizes.items())
+
+    with scratch(root / "verify") as saved:
+        in_new_process(_write, [MANAGER], saved)
+        large, tiny = saved / MANAGER, saved / "tiny"
+        SAVE[MANAGER]({"step": 1}, tiny)
+        contestants = {
+            "the command, tiny checkpoint": partial(command, tiny),
+            "the command": partial(command, large),
+            "ckptkit.verify": call,
+        }
+        times = results.race("Verify, cold cache", contestants | {n: partial(raw, *m) for n, m in RAW_MODES.items()})
+    fastest_raw = min(map(times.__getitem__, RAW_MODES))
+    results.target("seconds for `ckptkit verify` to start", times["the command, tiny checkpoint"], at_most=0.4)
+    results.target("verify's speed / raw read's, once started", fastest_raw / times["ckptkit.verify"], at_least=0.8)
+    results.target("verify's speed / raw read's, start included", fastest_raw / times["the command"], at_least=0.8)

@@ -1,0 +1,67 @@
+"""The demo, the docs' snippets and the package itself."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import ROOT, make_model
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+def output_of(*command, **options):
+    result = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+    assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
+def test_the_demo():
+    output = output_of(sys.executable, ROOT / "examples" / "demo.py")
+    for expected in ("incomplete", "mismatch in tensor 4.weight", "exit status 1", "resuming after", "bit for bit"):
+        assert expected in output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = make_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    names = {
+        "__name__": __name__,
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10),
+        "total": 3000,
+        "train_one_step": lambda: 6,
+        "evaluate": lambda: 0.5,
+    }
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet, names)
+    assert any(tmp_path.iterdir()), "every page saves something"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_package_installs(tmp_path, source):
+    project, target = tmp_path / "project", tmp_path / "installed"
+    shutil.copytree(ROOT / "ckptkit", project / "ckptkit", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        output_of(sys.executable, "-m", "build", "--no-isolation", project)
+        (requirement,) = project.glob("dist/*.whl")
+    else:
+        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "copy"]):
+            output_of("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments, cwd=project)
+        requirement = f"git+{project.as_uri()}"
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", target]
+    output_of(sys.executable, "-m", "pip", "install", *options, requirement)
+    assert (target / "ckptkit" / "py.typed").exists() and (target / "bin" / "ckptkit").exists()
+    code = "import ckptkit; ckptkit.CheckpointManager('run').save(1, {}); print(ckptkit.__file__, ckptkit.verify('run').ok)"
+    assert output_of(sys.executable, "-c", code, cwd=target).split() == [
+        str(target / "ckptkit" / "__init__.py"),
+        "True",
+    ]
