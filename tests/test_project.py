@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -30,8 +31,9 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = make_model()
     optimizer = torch.optim.AdamW(model.parameters())
-    names = {
-        "__name__": __name__,
+    monkeypatch.setitem(sys.modules, "snippets", types.ModuleType("snippets"))
+    names = vars(sys.modules["snippets"])
+    names |= {
         "model": model,
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10),
@@ -60,7 +62,7 @@ def test_the_package_installs(tmp_path, source):
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", target]
     output_of(sys.executable, "-m", "pip", "install", *options, requirement)
     assert (target / "ckptkit" / "py.typed").exists() and (target / "bin" / "ckptkit").exists()
-    code = "import ckptkit; ckptkit.CheckpointManager('run').save(1, {}); print(ckptkit.__file__, ckptkit.verify('run').ok)"
+    code = "import ckptkit as c; c.CheckpointManager('run').save(1, {}); print(c.__file__, c.verify('run').ok)"
     assert output_of(sys.executable, "-c", code, cwd=target).split() == [
         str(target / "ckptkit" / "__init__.py"),
         "True",
