@@ -1,10 +1,11 @@
 import argparse
 import json
+import os
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import chart, large_state, many_things
+from benchmarks import chart, large_state, many_ranks, many_things
 from benchmarks.harness import Results
 
 SUITES = {
@@ -14,6 +15,8 @@ SUITES = {
     "verify": large_state.verifying,
     "small-tensors": many_things.small_tensors,
     "many-checkpoints": many_things.many_checkpoints,
+    "fsdp2": many_ranks.fsdp2,
+    "coordination": many_ranks.coordination,
 }
 
 
@@ -28,6 +31,7 @@ def main() -> None:
     suites = options.suites or list(SUITES)
     if not set(suites) <= set(SUITES) or (options.chart and not {"save", "restore"} <= set(suites)):
         parser.error(f"the suites are {', '.join(SUITES)}, and a chart needs the first two")
+    os.environ["RES_OPTIONS"] = "attempts:0"  # or each TCPStore connection asks DNS about the loopback address
     results = Results(options.rounds)
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as root:
         for name in suites:

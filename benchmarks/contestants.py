@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks.harness import sync_all
-from benchmarks.states import as_plain
+from benchmarks.states import as_plain, with_empty_moments
 from ckptkit import CheckpointManager, load, save
 
 State = dict[str, Any]
@@ -19,6 +19,7 @@ State = dict[str, Any]
 TORCH, SAFETENSORS, DCP, MANAGER, DROP_IN = "torch", "safetensors", "DCP", "ckptkit manager", "ckptkit drop-in"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
+warnings.filterwarnings("ignore", "DTensor random operators")
 
 
 def _save_torch(state: State, directory: Path) -> None:
@@ -58,11 +59,7 @@ def _restore_safetensors(state: State, directory: Path) -> State:
 
 
 def _restore_dcp(state: State, directory: Path) -> State:
-    plain = as_plain(state)
-    plain["optimizer"]["state"] = {
-        index: {"step": torch.zeros(()), "exp_avg": torch.empty_like(weight), "exp_avg_sq": torch.empty_like(weight)}
-        for index, weight in enumerate(state["model"].parameters())
-    }
+    plain = with_empty_moments(state)
     dcp.load(plain, checkpoint_id=directory)
     return _apply(state, {"optimizer": plain["optimizer"]})
 

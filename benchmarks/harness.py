@@ -58,7 +58,7 @@ def timed(work: Callable[[], object]) -> float:
 def in_new_process(function: Callable[..., T], *arguments: object) -> T:
     """Forked from a server that has only imported the libraries, so its heap has never held a state."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.contestants", "torch._dynamo"])
+    context.set_forkserver_preload(["benchmarks.contestants", "benchmarks.many_ranks", "torch._dynamo"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 

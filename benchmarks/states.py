@@ -21,8 +21,11 @@ def gpt2_model(layers: int = LAYERS) -> nn.Module:
 
 
 def gpt2(*, trained: bool, layers: int = LAYERS) -> dict[str, Any]:
+    return with_adam(gpt2_model(layers), trained=trained)
+
+
+def with_adam(model: nn.Module, *, trained: bool) -> dict[str, Any]:
     """Trained, it has Adam's moments; otherwise it is what a script has just before it resumes."""
-    model = gpt2_model(layers)
     optimizer = torch.optim.AdamW(model.parameters())
     if trained:
         for parameter in model.parameters():
@@ -38,6 +41,16 @@ def small_tensors() -> dict[str, Any]:
 
 def as_plain(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value.state_dict() if hasattr(value, "state_dict") else value for name, value in state.items()}
+
+
+def with_empty_moments(state: dict[str, Any]) -> dict[str, Any]:
+    """The plain state with room for Adam's moments, since DCP loads only in place."""
+    plain = as_plain(state)
+    plain["optimizer"]["state"] = {
+        index: {"step": torch.zeros(()), "exp_avg": torch.empty_like(weight), "exp_avg_sq": torch.empty_like(weight)}
+        for index, weight in enumerate(state["model"].parameters())
+    }
+    return plain
 
 
 def size_of(state: dict[str, Any]) -> int:

@@ -16,6 +16,7 @@ from ckptkit.errors import (
     CorruptCheckpointError,
     DirectoryInUseError,
     NoCheckpointError,
+    RankError,
     StateMismatchError,
     UnsupportedStateError,
 )
@@ -26,6 +27,7 @@ if _typing.TYPE_CHECKING:
     from ckptkit.catalog.rules import Best, Every, Last
     from ckptkit.dropin import load, save
     from ckptkit.manager import CheckpointManager
+    from ckptkit.state.walk import PerRank
     from ckptkit.weights import load_weights
 
 __all__ = [
@@ -39,6 +41,8 @@ __all__ = [
     "Every",
     "Last",
     "NoCheckpointError",
+    "PerRank",
+    "RankError",
     "StateMismatchError",
     "UnsupportedStateError",
     "load",
@@ -54,6 +58,7 @@ _LAZY = {
     "CheckpointManager": "manager",
     "Every": "catalog.rules",
     "Last": "catalog.rules",
+    "PerRank": "state.walk",
     "load": "dropin",
     "load_weights": "weights",
     "save": "dropin",

@@ -165,6 +165,8 @@ def _load_path(path: str, deserialize: Callable[[Any], Any], mapped: bool) -> An
                 check_torch_file(reader, os.path.basename(path))
                 loaded = deserialize(source)
             except Exception:
+                if isinstance(source, ReadStream) and source.failure:
+                    raise source.failure from None
                 if _version(os.fstat(file.fileno())) == before:
                     raise
             else:

@@ -35,6 +35,10 @@ class DirectoryInUseError(CheckpointError):
     """Another process writes to the directory, or a save would rotate away a run that it holds."""
 
 
+class RankError(CheckpointError):
+    """A call failed on the ranks that it names. It is also an instance of the error that one process would get."""
+
+
 class CheckpointWarning(UserWarning):
     """A fallback, or something else that went on but deserves a look. Also logged on "ckptkit"."""
 

@@ -2,43 +2,55 @@
 
 import numbers
 import time
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
+from datetime import datetime
 from typing import Any, Literal
 
 import torch
 
-from ckptkit.catalog import names
+from ckptkit.catalog import commit, names
 from ckptkit.catalog.choice import Choice, choose, read_one
 from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.rules import Best, Last, Rule, as_rules, best_of, whole_number
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import CheckpointError, NoCheckpointError, logger, some, warn
+from ckptkit.ranks import Call, Ranks
+from ckptkit.snapshot import together
+from ckptkit.snapshot.apply import plan_restore, resizing_notes
+from ckptkit.snapshot.division import divide, outline
 from ckptkit.snapshot.read import Contents, read_checkpoint
-from ckptkit.snapshot.write import Snapshot
-from ckptkit.state.capture import RNG_PATH, capture, check_state
+from ckptkit.snapshot.write import Snapshot, build_manifest
+from ckptkit.state.capture import capture, check_state
 from ckptkit.state.decode import Decoder, MapLocation
-from ckptkit.state.match import match
-from ckptkit.state.plan import Plan, Stage
-from ckptkit.state.rng import plan_globals
-from ckptkit.state.walk import show
 from ckptkit.storage import PathLike, locate
 
 _KEEP_THREE = Last(3)
 
 
 class CheckpointManager:
-    """A directory of rolling checkpoints. Nothing is created or locked before the first save.
+    """A directory of rolling checkpoints. It is locked at the first save.
 
     keep: one rule or a list, whose union stays; None keeps everything.
     weights: the entry of the state that becomes `model.safetensors`.
+    group: the ranks that save together; by default all, if torch.distributed is in use. Each makes every call.
+    timeout: seconds to wait for a rank that makes no progress.
     """
 
     def __init__(
-        self, directory: PathLike, *, keep: Rule | Iterable[Rule] | None = _KEEP_THREE, weights: str | None = "model"
+        self,
+        directory: PathLike,
+        *,
+        keep: Rule | Iterable[Rule] | None = _KEEP_THREE,
+        weights: str | None = "model",
+        group: Any = None,
+        timeout: float = 600.0,
     ) -> None:
         if not isinstance(weights, str | None):
             raise TypeError(f"weights must be the name of an entry of the state, not a {type(weights).__name__}")
+        if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        self._ranks = Ranks(group, timeout)
         self._run = Run(*locate(directory))
         self._rules = as_rules(keep)
         self._weights = weights
@@ -56,20 +68,43 @@ class CheckpointManager:
     ) -> Checkpoint:
         """Write a checkpoint that survives a power cut, and only then prune older ones."""
         started = time.monotonic()
-        step, numeric_metrics = whole_number(step, "step", 0), _as_metrics(metrics)
-        with self._writer.turn:
+        storage = self._run.storage
+        with self._writer.turn, self._ranks.call("save") as call:
+            step, numeric_metrics = whole_number(step, "step", 0), _as_metrics(metrics)
             self._check_can_save(state, weights_only)
-            snapshot = Snapshot(capture(state, self._weights, weights_only=weights_only))
-            claim = self._writer.prepare(step, snapshot.size)
-            try:
+            captured = capture(state, self._weights, weights_only=weights_only, alone=call.size == 1)
+            request = f"step {step}{' weights-only' if weights_only else ''} with weights {captured.weights_entry!r}"
+            reports = call.gather([request, outline(captured, alone=call.size == 1)])
+
+            orders = []
+            if call.is_leader:
+                call.require_same("what to save", [report[0] for report in reports])
+                division = divide(call, captured, [report[1] for report in reports])
+                claim = self._writer.prepare(step, division.size)
+                call.on_failure(claim.abandon)
                 claim.take()
-                manifest = snapshot.write(self._run.storage, claim.path, step, numeric_metrics)
+                orders = [[storage.split(claim.path)[1], assignment] for assignment in division.assignments]
+            name, assignment = call.scatter(orders)
+
+            path = storage.join(self._run.path, name)
+            together.await_sight(call, self._run, storage.join(path, names.MARKER))
+            if not call.is_leader:
+                call.on_failure(lambda: commit.withdraw(storage, path))
+            written = call.gather(Snapshot(captured, assignment, call.rank).write(storage, path, call.progress))
+
+            verdict = None
+            if call.is_leader:
+                manifest = build_manifest(step, numeric_metrics, captured.weights_entry, division.shards, written)
+                together.await_files(call, self._run, path, manifest)
                 checkpoint = self._writer.commit(claim, manifest)
-            except BaseException:
-                claim.abandon()
-                raise
-            self._writer.prune()
-            self._warn_about(checkpoint, snapshot.with_nan)
+                self._writer.prune(call.progress)
+                with_nan = list(dict.fromkeys(tensor for report in written for tensor in report["with_nan"]))
+                fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
+                verdict = [fields, self._warnings_about(checkpoint, with_nan)]
+            fields, messages = call.broadcast(verdict)
+        checkpoint = Checkpoint(**{**fields, "path": path, "created": datetime.fromisoformat(fields["created"])})
+        for message in messages:
+            warn(message)
         logger.info("saved step %d: %.1f MB in %.2f s", step, checkpoint.size / 1e6, time.monotonic() - started)
         return checkpoint
 
@@ -87,32 +122,41 @@ class CheckpointManager:
         rng: also restore the global random number generators.
         """
         started = time.monotonic()
-        check_state(state)
         # Tensors made in inference mode could never be trained.
-        with self._writer.turn, torch.inference_mode(False):
-            choice = self._choose(step, lambda record: read_checkpoint(self._run.storage, record, wanted=state))
+        with self._writer.turn, torch.inference_mode(False), self._ranks.call("restore") as call:
+            check_state(state)
+            choice = self._choose(call, step, state)
             if choice is None:
                 return None
-            checkpoint = choice.record.checkpoint
+            checkpoint, manifest = choice.record.checkpoint, choice.record.manifest
+            assert manifest is not None
             source = checkpoint.path + (" (a weights-only checkpoint)" if checkpoint.weights_only else "")
-            plan = self._plan(state, choice.contents, strict, rng)
+            plan = plan_restore(state, choice.contents, manifest, call, strict=strict, rng=rng)
             plan.check(source)
             for message in plan.warnings(source):
                 warn(message)
+            call.agree()
+
             self._partly_restored = True
             plan.apply()
+            call.agree()
             self._partly_restored = False
-            self._writer.note_restored(choice.record)
+        self._writer.note_restored(choice.record, fully_verified=call.size == 1)
         logger.info("restored step %d from %s in %.2f s", checkpoint.step, source, time.monotonic() - started)
         return checkpoint
 
     def load(self, step: int | Checkpoint | None = None, *, map_location: MapLocation = "cpu") -> dict[str, Any]:
         """What `restore` would use, as plain data: each object is its `state_dict()`."""
-        with self._writer.turn, torch.inference_mode(False):
-            choice = self._choose(step, lambda record: read_checkpoint(self._run.storage, record))
+        with self._writer.turn, torch.inference_mode(False), self._ranks.call("load") as call:
+            choice = self._choose(call, step, None)
             if choice is None:
                 raise NoCheckpointError(f"there is no checkpoint in {self._run.path}")
-            return choice.contents.decode(Decoder(choice.contents.tensors, map_location=map_location))
+            loaded = choice.contents.decode(Decoder(choice.contents.tensors, map_location=map_location))
+            call.agree()
+        assert choice.record.manifest is not None
+        for message in resizing_notes(choice.record.manifest, call.size, list(loaded)):
+            warn(message)
+        return loaded
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first, without those known to be damaged. It reads manifests, not contents."""
@@ -152,39 +196,45 @@ class CheckpointManager:
                 f"{some([repr(name) for name in state]) or 'none'}: name the right one with weights="
             )
 
-    def _warn_about(self, checkpoint: Checkpoint, with_nan: list[str]) -> None:
+    def _warnings_about(self, checkpoint: Checkpoint, with_nan: list[str]) -> list[str]:
+        messages = []
         if with_nan:
-            warn(f"step {checkpoint.step} has NaN in {some(with_nan, 3)}: it was saved, and a resume will skip it")
+            where = some(with_nan[:3])
+            messages.append(f"step {checkpoint.step} has NaN in {where}: it was saved, and a resume will skip it")
         for metric in sorted(self._metrics_to_expect) if checkpoint.metrics else ():
             self._metrics_to_expect.discard(metric)
             if not self._writer.has_metric(metric):
-                warn(f"a Best rule goes by {metric!r}, and no checkpoint has it yet: {some(list(checkpoint.metrics))}")
+                given = some(list(checkpoint.metrics))
+                messages.append(f"a Best rule goes by {metric!r}, and no checkpoint has it yet: {given}")
+        return messages
 
-    def _choose(self, step: int | Checkpoint | None, read: Callable[[Record], Contents]) -> Choice[Contents] | None:
-        choice: Choice[Contents] | None
+    def _choose(
+        self, call: Call, step: int | Checkpoint | None, target: Mapping[str, Any] | None
+    ) -> Choice[Contents] | None:
+        """Every rank reads and checks its part of the same checkpoint."""
+        storage, slot, number = self._run.storage, None, None
         if isinstance(step, Checkpoint):
-            slot = names.parse_slot(self._run.storage.split(step.path)[1])
-            if slot is None or self._run.storage.resolve(self._run.path_of(slot)) != self._run.storage.resolve(
-                step.path
-            ):
+            slot = names.parse_slot(storage.split(step.path)[1])
+            if slot is None or storage.resolve(self._run.path_of(slot)) != storage.resolve(step.path):
                 raise NoCheckpointError(f"{step.path} is not a checkpoint of {self._run.path}")
-            choice = read_one(self._run.storage, self._run.path_of(slot), read)
-        else:
-            number = None if step is None else whole_number(step, "step", 0)
-            choice = choose(self._run, read, step=number, on_damage=self._writer.note_damaged)
+        elif step is not None:
+            number = whole_number(step, "step", 0)
+
+        def pick(run: Run, read: together.Read) -> Choice[Contents] | None:
+            if slot is not None:
+                return read_one(storage, run.path_of(slot), read)
+            return choose(run, read, step=number, on_damage=self._writer.note_damaged)
+
+        def read(record: Record) -> Contents:
+            return read_checkpoint(storage, record, call, target=target)
+
+        requests = call.gather(slot.name if slot else "the newest" if number is None else f"step {number}")
+        call.require_same("what to read", requests)
+        together.check_directory_is_shared(call, self._run)
+        choice = together.choose_together(call, self._run, read, pick)
         for message in choice.warnings if choice else ():
             warn(message)
         return choice
-
-    def _plan(self, state: MutableMapping[str, Any], contents: Contents, strict: bool, rng: bool) -> Plan:
-        decoder = Decoder(contents.tensors, keep_objects=True)
-        saved = contents.decode(decoder)
-        plan = match(state, saved, strict=strict, weights_entry=self._weights, saved_devices=decoder.saved_devices)
-        for name in contents.passed_over:
-            plan.unclaimed(show((name,)))
-        if rng and contents.rng is not None:
-            plan.add(Stage.GENERATORS, (), plan_globals(decoder.decode(contents.rng, RNG_PATH), plan.notes.append))
-        return plan
 
 
 def _as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -14,11 +14,15 @@ from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
 from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, some, warn
 from ckptkit.formats import tree
+from ckptkit.ranks import Call
+from ckptkit.snapshot.apply import resizing_notes
 from ckptkit.snapshot.read import Contents, read_checkpoint, tensor_strides, weights_tree
 from ckptkit.state.decode import Decoder
+from ckptkit.state.devices import Placer
 from ckptkit.state.match import match
 from ckptkit.state.walk import is_stateful
 from ckptkit.storage import PathLike, Storage, locate
+from ckptkit.tensors.read import Parts
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
@@ -38,13 +42,13 @@ def load_weights(
         if isinstance(found, Contents):
             decoder = Decoder(found.tensors, keep_objects=True)
             entry, saved = next(iter(found.decode(decoder).items()), ("model", {}))
-            devices = decoder.saved_devices
+            placer = Placer(decoder.saved_devices, found.parts)
             plain = found.decode(Decoder(found.tensors)).get(entry)
             weights = plain if isinstance(plain, dict) else found.tensors
         else:
-            entry, saved, devices, weights = "model", found, {}, found
+            entry, saved, placer, weights = "model", found, Placer({}, Parts()), found
         if model is not None:
-            plan = match({entry: model}, {entry: saved}, strict=strict, weights_entry=entry, saved_devices=devices)
+            plan = match({entry: model}, {entry: saved}, placer, strict, entry)
             plan.check(path)
             for message in plan.warnings(path, conversions=False):
                 warn(message)
@@ -56,7 +60,7 @@ def _read_directory(storage: Storage, path: str) -> Contents:
     def read(record: Record) -> Contents:
         if not any(file.role == "weights" for file in record.files):
             raise NoCheckpointError(f"{record.path} was saved without a weights entry")
-        return read_checkpoint(storage, record, weights_only=True)
+        return read_checkpoint(storage, record, Call(), weights_only=True)
 
     if is_checkpoint_directory(storage, path):
         choice = read_one(storage, path, read)
@@ -64,7 +68,8 @@ def _read_directory(storage: Storage, path: str) -> Contents:
         choice = newest
     else:
         raise NoCheckpointError(f"there is no checkpoint in {path}")
-    for message in choice.warnings:
+    assert choice.record.manifest is not None
+    for message in choice.warnings + resizing_notes(choice.record.manifest, 1, list(choice.contents.entries)):
         warn(message)
     return choice.contents
 
@@ -95,7 +100,7 @@ def _read_safetensors(path: str) -> Contents | dict[str, Tensor]:
             raise NoCheckpointError(f"{path} is one of several weights files, and lacks {some(absent)}")
     except (safetensors.SafetensorError, FormatError) as error:
         raise CorruptCheckpointError(f"{path} is damaged ({error})") from None
-    return Contents(entries, [], None, tensors)
+    return Contents(entries, tensors)
 
 
 def _pick_weights(loaded: Any, path: str) -> dict[str, Tensor]:

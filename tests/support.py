@@ -86,7 +86,8 @@ def train(state, steps):
         state["model"](torch.randn(6, 4)).square().mean().backward()
         state["optimizer"].step()
         state["scheduler"].step()
-        state["tokens"] += 6
+        if "tokens" in state:
+            state["tokens"] += 6
 
 
 def plain(state):

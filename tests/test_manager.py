@@ -24,7 +24,7 @@ from ckptkit import (
     CorruptCheckpointError,
     NoCheckpointError,
 )
-from ckptkit.snapshot import write as snapshot_write
+from ckptkit.snapshot import division
 from ckptkit.tensors.memory import DTYPES
 from ckptkit.tensors.nan import has_nan
 from tests.support import (
@@ -325,7 +325,7 @@ def test_best(manager):
 
 
 def test_a_large_state_takes_more_files_and_an_index(manager, monkeypatch):
-    monkeypatch.setattr(snapshot_write, "MAX_FILE_SIZE", 200)
+    monkeypatch.setattr(division, "MAX_FILE_SIZE", 200)
     state = make_state(steps=1)
     checkpoint = manager.save(1, state)
     index = json.loads(Path(checkpoint.path, "model.safetensors.index.json").read_text())

@@ -84,7 +84,7 @@ def test_every_by_time():
     ],
 )
 def test_bad_rules_are_refused(make):
-    with pytest.raises((TypeError, ValueError), match="must|no rule"):
+    with pytest.raises((TypeError, ValueError), match=r"must|no rule"):
         make()
 
 

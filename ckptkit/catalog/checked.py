@@ -14,6 +14,10 @@ from ckptkit.storage.base import read_bytes
 from ckptkit.storage.system import aligned_buffer
 
 
+class IncompleteFileError(DamageError):
+    """A file is missing, or not of the size that was written."""
+
+
 @contextmanager
 def damage_in(file: str) -> Iterator[None]:
     """Report a parser's refusal as damage to this file."""
@@ -31,11 +35,11 @@ def open_files(storage: Storage, record: Record, files: Iterable[FileRecord]) ->
         opened = []
         for file in files:
             reader = None
-            if (entry := record.entries.get(file.name)) and entry.size is not None:
+            if (entry := record.entries.get(file.name)) is None or entry.size is not None:
                 with suppress(FileNotFoundError):
                     reader = stack.enter_context(storage.open(storage.join(record.path, file.name), once=True))
             if problem := size_problem(file, reader.size if reader else None):
-                raise DamageError(problem)
+                raise IncompleteFileError(problem)
             assert reader is not None
             opened.append(CheckedFile(reader, file, record.manifest.block_size))
         yield opened

@@ -62,6 +62,14 @@ class Claim:
             return None
 
 
+def withdraw(storage: Storage, path: str) -> None:
+    """For a rank that was still writing when its save was abandoned: remove what landed after the sweep."""
+    with suppress(OSError):
+        listing = storage.names(path)
+        if names.MARKER not in listing and names.MANIFEST not in storage.names(path):
+            sweep(storage, path)
+
+
 def sync_ancestors(storage: Storage, path: str) -> None:
     """A new run directory is only as durable as the chain of names that leads to it."""
     for child in {path, storage.resolve(path)}:

@@ -7,16 +7,19 @@ from ckptkit.formats.manifest import Role
 from ckptkit.storage.temporary import is_temporary
 
 MANIFEST = "manifest.json"
-STATE_TREE = "state.json"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 MARKER = ".incomplete"
 THINNED_NOTE = ".thinned"
 DAMAGED_NOTE = ".damaged"
 LOCK = ".lock"
+PROBE_PREFIX = ".probe-"
 
 _STEMS = {"weights": "model", "state": "state"}
 _DIRECTORY = re.compile(r"step-([0-9]{8,19})(?:-r([0-9]{1,18}))?")
-_DATA_FILE = re.compile(r"(model|state)(-[0-9]{5}-of-[0-9]{5})?\.safetensors")
+_DATA_FILE = re.compile(
+    r"(model|model-replicated|state)(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.safetensors"
+    r"|state(-rank-[0-9]{5,})?\.json"
+)
 
 
 class Slot(NamedTuple):
@@ -36,14 +39,23 @@ def parse_slot(name: str) -> Slot | None:
     return slot if slot and slot.name == name else None
 
 
-def tensor_file(role: Role, index: int, count: int) -> str:
+def tensor_file(role: Role, index: int, count: int, *, partial: bool = False) -> str:
+    """`partial` weights, whose sharded tensors lie elsewhere, must not pass for a model with other tools."""
     part = f"-{index + 1:05d}-of-{count:05d}" if count > 1 else ""
-    return f"{_STEMS[role]}{part}.safetensors"
+    return f"{_STEMS[role]}{'-replicated' if partial else ''}{part}.safetensors"
+
+
+def rank_file(role: str, rank: int) -> str:
+    return f"{_STEMS[role]}-rank-{rank:05d}.safetensors"
+
+
+def state_tree(rank: int) -> str:
+    return f"state-rank-{rank:05d}.json" if rank else "state.json"
 
 
 def is_content(name: str) -> bool:
     """Whether a save writes a file of this name, apart from the manifest."""
-    return name in (STATE_TREE, WEIGHTS_INDEX) or _DATA_FILE.fullmatch(name) is not None
+    return name == WEIGHTS_INDEX or _DATA_FILE.fullmatch(name) is not None
 
 
 def is_removable(name: str) -> bool:

@@ -86,6 +86,12 @@ def inspect(storage: Storage, path: str) -> Record:
     return record
 
 
+def read_manifest(storage: Storage, directory: str) -> Manifest:
+    with storage.open(storage.join(directory, names.MANIFEST)) as reader:
+        bounded_json.check_size(reader.size, manifest.MAX_SIZE)
+        return manifest.parse(read_bytes(reader, 0, reader.size))
+
+
 def size_problem(file: FileRecord, size: int | None) -> Problem | None:
     if size is None:
         return Problem(file.name, "the file is missing")
@@ -117,9 +123,7 @@ def _look(storage: Storage, path: str) -> Record:
     if entries[names.MANIFEST].size is None:
         return damaged("not a regular file")
     try:
-        with storage.open(storage.join(path, names.MANIFEST)) as reader:
-            bounded_json.check_size(reader.size, manifest.MAX_SIZE)
-            parsed = manifest.parse(read_bytes(reader, 0, reader.size))
+        parsed = read_manifest(storage, path)
     except FileNotFoundError:
         return damaged("the file is missing")
     except FormatError as error:

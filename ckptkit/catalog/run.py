@@ -1,5 +1,6 @@
 """The checkpoints of a run directory, and their order."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -40,6 +41,8 @@ def by_preference(newest_first: Iterable[T], step_of: Callable[[T], int]) -> Ite
 class Run:
     storage: Storage
     path: str
+    patient_until: float = 0.0
+    """Until this `time.monotonic()`, a file that is missing or short may only be late."""
 
     def slots(self) -> list[Slot]:
         """Oldest first. A directory that does not exist yet is an empty run."""
@@ -53,7 +56,12 @@ class Run:
         return self.storage.join(self.path, slot.name)
 
     def inspect(self, slot: Slot) -> Record:
-        return inspect(self.storage, self.path_of(slot))
+        while True:
+            record = inspect(self.storage, self.path_of(slot))
+            lacks_files = record.status is Status.DAMAGED and (record.manifest or names.MANIFEST not in record.entries)
+            if not lacks_files or time.monotonic() >= self.patient_until:
+                return record
+            time.sleep(0.1)
 
     def records(self) -> dict[Slot, Record]:
         """Oldest first. If a writer replaced the last checkpoint under our feet, it lists again."""
@@ -72,7 +80,7 @@ def is_checkpoint_directory(storage: Storage, path: str) -> bool:
         return False
     if names.parse_slot(storage.split(path)[1]) or names.MARKER in listing:
         return True
-    if {names.STATE_TREE, names.tensor_file("state", 0, 1)} <= set(listing):
+    if {names.state_tree(0), names.tensor_file("state", 0, 1)} <= set(listing):
         return True
     if names.MANIFEST not in listing:
         return False

@@ -4,7 +4,7 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ckptkit.catalog import commit, names, retention
 from ckptkit.catalog.names import Slot
@@ -48,9 +48,11 @@ class RunWriter:
             self._closed_because = self._closed_because or reason
             self._unlock()
 
-    def note_restored(self, record: Record) -> None:
-        """Every block of it was verified, and the run goes on from its step."""
-        self._lowest_step = record.checkpoint.step
+    def note_restored(self, record: Record, *, fully_verified: bool) -> None:
+        """The run goes on from its step."""
+        self._lowest_step, self._anchor = record.checkpoint.step, None
+        if not fully_verified:
+            return
         if record.slot is not None:
             self._proven_damaged.discard(record.slot)
             self._forget(record.slot)
@@ -98,7 +100,7 @@ class RunWriter:
         self._look_at(slot)
         return checkpoint
 
-    def prune(self) -> None:
+    def prune(self, progress: Callable[[], None]) -> None:
         """A failure only warns: the save that came before it is safe."""
         removals = self._decide()
         # What we remember may be stale, and these are the ones that justify a deletion.
@@ -109,6 +111,7 @@ class RunWriter:
             removals = self._decide()
         for removal in removals:
             self._remove(removal)
+            progress()
 
     def has_metric(self, name: str) -> bool:
         return any(name in checkpoint.metrics for checkpoint in self._usable.values() if checkpoint)

@@ -9,8 +9,9 @@ from typing import Any, Literal
 import xxhash
 
 from ckptkit.errors import CheckpointError, FormatError
-from ckptkit.formats import bounded_json
+from ckptkit.formats import bounded_json, shards
 from ckptkit.formats.bounded_json import count, field
+from ckptkit.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
 FORMAT_VERSION = 1
@@ -37,6 +38,8 @@ class FileRecord:
     role: Role
     size: int
     blocks: tuple[str, ...]
+    rank: int | None = None
+    """Whose shards and own state it holds. None for a file that serves all ranks."""
 
     @property
     def holds_tensors(self) -> bool:
@@ -54,6 +57,9 @@ class Manifest:
     versions: dict[str, str]
     files: tuple[FileRecord, ...]
     block_size: int = BLOCK_SIZE
+    shards: tuple[ShardGroup, ...] = ()
+    per_rank: tuple[str, ...] = ()
+    """The entries that differed between ranks."""
 
     def files_of(self, role: Role) -> list[FileRecord]:
         return [file for file in self.files if file.role == role]
@@ -76,6 +82,8 @@ def dump(manifest: Manifest) -> bytes:
         "hash": HASH,
         "block_size": manifest.block_size,
         "files": {file.name: _dump_file(file) for file in manifest.files},
+        "shards": list(map(shards.dump, manifest.shards)),
+        "per_rank": manifest.per_rank,
     }
     return seal(bounded_json.dump(body))
 
@@ -110,6 +118,8 @@ def parse(data: bytes) -> Manifest:
         versions=field(body, "versions", dict),
         files=tuple(_parse_file(name, file, block_size) for name, file in field(body, "files", dict).items()),
         block_size=block_size,
+        shards=tuple(map(shards.parse, field(body, "shards", list))),
+        per_rank=tuple(map(str, field(body, "per_rank", list))),
     )
     has_weights = any(file.holds_tensors for file in manifest.files_of("weights"))
     lacks_tree = manifest.files_of("state") and all(file.holds_tensors for file in manifest.files_of("state"))
@@ -119,7 +129,8 @@ def parse(data: bytes) -> Manifest:
 
 
 def _dump_file(file: FileRecord) -> dict[str, Any]:
-    return {"role": file.role, "size": file.size, "blocks": file.blocks}
+    owner = {} if file.rank is None else {"rank": file.rank}
+    return {"role": file.role, **owner, "size": file.size, "blocks": file.blocks}
 
 
 def _parse_file(name: str, record: Any, block_size: int) -> FileRecord:
@@ -131,7 +142,7 @@ def _parse_file(name: str, record: Any, block_size: int) -> FileRecord:
     well_formed = all(isinstance(block, str) and _BLOCK.fullmatch(block) for block in blocks)
     if not well_formed or not blocks or len(blocks) != -(-size // block_size):
         raise FormatError(f"the checksums of {name} do not cover it")
-    return FileRecord(name, role, size, tuple(blocks))
+    return FileRecord(name, role, size, tuple(blocks), count(record, "rank") if "rank" in record else None)
 
 
 def _parse_time(text: str) -> datetime:

@@ -14,6 +14,8 @@ WEIGHTS_TREE_KEY = "ckptkit.tree"
 
 WEIGHTS_NODE = {"type": "weights"}
 """Holds the weights entry's place among the others in state.json."""
+SHARED_NODE = {"type": "shared"}
+"""In a rank's own tree: the same as rank 0's."""
 
 Node = Any
 Document = dict[str, Any]

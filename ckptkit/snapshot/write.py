@@ -1,107 +1,122 @@
-"""Which files a captured state becomes, and writing them."""
+"""Writing one rank's files, and the manifest that joins all ranks' reports."""
 
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import astuple
 from datetime import datetime, timezone
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ckptkit._version import VERSION
 from ckptkit.catalog import names
 from ckptkit.errors import FormatError, UnsupportedStateError
 from ckptkit.formats import checksums, tree
 from ckptkit.formats.manifest import FileRecord, Manifest, Role
-from ckptkit.state.capture import Captured, Part
+from ckptkit.formats.shards import ShardGroup
+from ckptkit.snapshot.division import Assignment, role_of
+from ckptkit.state.capture import RNG_PATH, Captured
+from ckptkit.state.table import Spread
 from ckptkit.storage import BLOCK_SIZE, Storage
 from ckptkit.tensors.write import TensorFile
 
-MAX_FILE_SIZE = 32 << 30
-"""Well within the 10,000 blocks that an object store allows an upload."""
-
-_MANIFEST_ALLOWANCE = 64 << 10
+Written = dict[str, Any]
 
 
 class Snapshot:
-    """Every file laid out, so that what can't be stored is refused before anything is written."""
+    """One rank's files, laid out. Rank 0's trees serve all ranks; another's hold only what differs."""
 
-    def __init__(self, captured: Captured) -> None:
-        self._captured = captured
-        self._tensor_files: dict[str, tuple[Role, TensorFile]] = {}
-        self._texts: dict[str, tuple[Role, bytes]] = {}
+    def __init__(self, captured: Captured, assignment: Assignment, rank: int) -> None:
+        self._captured, self._assignment, self._rank = captured, assignment, rank
+        self._tensor_files: dict[str, tuple[Role, int | None, TensorFile]] = {}
+        self._texts: dict[str, tuple[Role, int | None, bytes]] = {}
+        own = (captured.tensors[name] for name in assignment["own"])
+        differing = {listed.entry for listed in own if listed.spread is not Spread.SHARD} - {RNG_PATH[0]}
+        self._per_rank = differing.union(assignment["entries"], assignment.get("absent", ()))
+        for key, pairs in assignment["partitions"].items():
+            if key in captured.partitions:
+                captured.partitions[key].node["pairs"] = pairs
         try:
-            if captured.weights:
-                self._lay_out_weights(captured.weights)
-            if captured.rest:
-                self._lay_out_tensors("state", captured.rest, {})
-                self._texts[names.STATE_TREE] = "state", tree.dump(captured.rest.document)
+            self._lay_out()
         except FormatError as error:
             raise UnsupportedStateError(
                 f"the state has too much that is not a tensor ({error}): keep bulk data in tensors or arrays"
             ) from None
-        contents = sum(file.size for _, file in self._tensor_files.values())
-        self.size = contents + sum(len(text) for _, text in self._texts.values()) + _MANIFEST_ALLOWANCE
 
-    @property
-    def with_nan(self) -> list[str]:
-        """Known once it is written."""
-        scanned = (name for _, file in self._tensor_files.values() for name in sorted(file.with_nan))
-        return [*scanned, *self._captured.with_nan]
-
-    def write(self, storage: Storage, directory: str, step: int, metrics: dict[str, float]) -> Manifest:
-        created = datetime.now(timezone.utc)
+    def write(self, storage: Storage, directory: str, progress: Callable[[], None]) -> Written:
         files = [
-            FileRecord(name, role, file.size, file.write(storage, storage.join(directory, name)))
-            for name, (role, file) in self._tensor_files.items()
+            FileRecord(name, role, file.size, file.write(storage, storage.join(directory, name), progress), rank)
+            for name, (role, rank, file) in self._tensor_files.items()
         ]
-        for name, (role, text) in self._texts.items():
+        for name, (role, rank, text) in self._texts.items():
             storage.write_bytes(storage.join(directory, name), text)
             blocks = (memoryview(text)[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
-            files.append(FileRecord(name, role, len(text), tuple(map(checksums.describe, blocks))))
-        weights = self._captured.weights
-        return Manifest(
-            step=step,
-            created=created,
-            metrics=metrics,
-            has_nan=bool(self.with_nan),
-            weights_entry=next(iter(weights.document["entries"])) if weights else None,
-            world_size=1,
-            versions={
-                "ckptkit": VERSION,
-                "torch": str(torch.__version__),
-                "numpy": np.__version__,
-                "python": platform.python_version(),
-            },
-            files=tuple(files),
-        )
+            files.append(FileRecord(name, role, len(text), tuple(map(checksums.describe, blocks)), rank))
+        if self._rank:  # rank 0's sync does not reach the names that another machine has made
+            storage.sync_dir(directory)
+        scanned = [name for _, _, file in self._tensor_files.values() for name in sorted(file.with_nan)]
+        with_nan = scanned + self._captured.with_nan
+        return {"files": list(map(astuple, files)), "with_nan": with_nan[:3], "per_rank": sorted(self._per_rank)}
 
-    def _lay_out_weights(self, weights: Part) -> None:
-        files = self._lay_out_tensors("weights", weights, {tree.WEIGHTS_TREE_KEY: tree.dump(weights.document).decode()})
-        if len(files) > 1:
-            index = {
-                "metadata": {"total_size": sum(tensor.nbytes for tensor in weights.tensors.values())},
-                "weight_map": {tensor: name for name, tensors in files.items() for tensor in tensors},
-            }
-            self._texts[names.WEIGHTS_INDEX] = "weights", json.dumps(index, indent=2).encode()
+    def _lay_out(self) -> None:
+        captured, rank, weights_entry = self._captured, self._rank, self._captured.weights_entry
+        nodes = {
+            name: node if rank == 0 or name in self._assignment["entries"] else tree.SHARED_NODE
+            for name, node in captured.entries.items()
+        }
+        weights_tree = {}
+        if weights_entry is not None and (rank == 0 or weights_entry in self._per_rank):
+            weights_tree[tree.WEIGHTS_TREE_KEY] = tree.dump({"entries": {weights_entry: nodes[weights_entry]}}).decode()
+        for name, (role, members) in self._assignment["shared"].items():
+            self._add_tensor_file(
+                name, role, None, members, weights_tree if rank == 0 and not self._tensor_files else {}
+            )
+        for role, metadata in (("weights", weights_tree if rank else {}), ("state", {})):
+            members = [name for name in self._assignment["own"] if role_of(captured.tensors[name]) == role]
+            if members or metadata:
+                self._add_tensor_file(names.rank_file(role, rank), role, rank, members, metadata)
+        if weight_map := self._assignment.get("weight_map"):
+            size = sum(captured.tensors[name].tensor.nbytes for name in weight_map)
+            index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+            self._texts[names.WEIGHTS_INDEX] = "weights", None, json.dumps(index, indent=2).encode()
+        if captured.rng is not None:
+            entries = {name: tree.WEIGHTS_NODE if name == weights_entry else node for name, node in nodes.items()}
+            text = tree.dump({"entries": entries, "rng": captured.rng})
+            self._texts[names.state_tree(rank)] = "state", rank or None, text
 
-    def _lay_out_tensors(self, role: Role, part: Part, first_metadata: dict[str, str]) -> dict[str, dict[str, Tensor]]:
-        groups = list(_split(part.tensors))
-        files = {names.tensor_file(role, index, len(groups)): group for index, group in enumerate(groups)}
-        for index, (name, group) in enumerate(files.items()):
-            metadata = {"format": "pt", **(first_metadata if index == 0 else {})}
-            self._tensor_files[name] = role, TensorFile(group, self._captured.watched, metadata)
-        return files
+    def _add_tensor_file(
+        self, name: str, role: Any, rank: int | None, members: list[str], metadata: dict[str, str]
+    ) -> None:
+        listed = self._captured.tensors
+        tensors = {member: listed[member].tensor for member in members}
+        watched = {member for member in members if listed[member].watched}
+        self._tensor_files[name] = role, rank, TensorFile(tensors, watched, {"format": "pt", **metadata})
 
 
-def _split(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    group: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors.items():
-        if group and size + tensor.nbytes > MAX_FILE_SIZE:
-            yield group
-            group, size = {}, 0
-        group[name] = tensor
-        size += tensor.nbytes
-    yield group
+def build_manifest(
+    step: int,
+    metrics: dict[str, float],
+    weights_entry: str | None,
+    shards: Iterable[ShardGroup],
+    reports: list[Written],
+) -> Manifest:
+    files = (file for report in reports for file in report["files"])
+    return Manifest(
+        step=step,
+        created=datetime.now(timezone.utc),
+        metrics=metrics,
+        has_nan=any(report["with_nan"] for report in reports),
+        weights_entry=weights_entry,
+        world_size=len(reports),
+        versions={
+            "ckptkit": VERSION,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+        files=tuple(FileRecord(name, role, size, tuple(blocks), rank) for name, role, size, blocks, rank in files),
+        shards=tuple(shards),
+        per_rank=tuple(sorted({entry for report in reports for entry in report["per_rank"]})),
+    )

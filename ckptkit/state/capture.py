@@ -1,35 +1,39 @@
 """A live state as trees and named tensors, ready to be written. Nothing is copied or changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from ckptkit.formats.tree import WEIGHTS_NODE, Document, Node
-from ckptkit.state import modules, optimizers, rng
+from ckptkit.formats.tree import Node
+from ckptkit.state import modules, optimizers, parallelism, rng
 from ckptkit.state.encode import Encoder
-from ckptkit.state.walk import Path, is_stateful
+from ckptkit.state.table import Listed, Spread
+from ckptkit.state.walk import Path, PerRank, is_stateful, show
 
 RNG_PATH = ("$rng",)
 
 
-@dataclass
-class Part:
-    """The weights, or everything else. The rest may refer to the weights' tensors, never the reverse."""
+class Partition(NamedTuple):
+    """A ZeRO optimizer's state. `node` stays empty until every rank's `pairs` have been put together."""
 
-    document: Document
-    tensors: dict[str, Tensor]
+    node: dict[str, Any]
+    pairs: list[Node]
+    held_here: list[bool]
 
 
 @dataclass
 class Captured:
-    weights: Part | None
-    rest: Part | None
-    watched: set[str]
-    with_nan: list[str]
+    """`weights_entry` is None if the state has none, and `rng` in a weights-only save."""
+
+    entries: dict[str, Node] = field(default_factory=dict)
+    weights_entry: str | None = None
+    rng: Node | None = None
+    tensors: dict[str, Listed] = field(default_factory=dict)
+    partitions: dict[str, Partition] = field(default_factory=dict)
+    with_nan: list[str] = field(default_factory=list)
 
 
 def check_state(state: Any) -> None:
@@ -40,43 +44,63 @@ def check_state(state: Any) -> None:
             raise TypeError(f"the names in a state must be strings, not {name!r}")
 
 
-def capture(state: Mapping[str, Any], weights_entry: str | None, *, weights_only: bool) -> Captured:
-    encoder = _ObjectEncoder(state).encoder
-    weights = rest = None
+def capture(state: Mapping[str, Any], weights_entry: str | None, *, weights_only: bool, alone: bool) -> Captured:
+    objects = _ObjectEncoder(state, alone)
+    encoder, table = objects.encoder, objects.encoder.table
+    captured = Captured(tensors=table.listed, partitions=objects.partitions, with_nan=encoder.with_nan)
+    # The weights first: the rest may refer to their tensors, and they must stand alone.
     if weights_entry is not None and weights_entry in state:
-        encoder.watching = encoder.in_weights = True
-        node = encoder.encode(state[weights_entry], (weights_entry,))
-        encoder.watching = encoder.in_weights = False
-        weights = Part({"entries": {weights_entry: node}}, dict(encoder.tensors))
+        table.watching = table.in_weights = True
+        captured.entries[weights_entry] = encoder.encode(state[weights_entry], (weights_entry,))
+        table.watching = table.in_weights = False
+        captured.weights_entry = weights_entry
     if not weights_only:
-        entries = {
-            name: WEIGHTS_NODE if name == weights_entry else encoder.encode(value, (name,))
+        captured.entries = {
+            name: captured.entries[name] if name == weights_entry else encoder.encode(value, (name,))
             for name, value in state.items()
         }
-        document = {"entries": entries, "rng": encoder.encode(rng.capture_globals(), RNG_PATH)}
-        rest = Part(document, dict(islice(encoder.tensors.items(), len(weights.tensors) if weights else 0, None)))
-    return Captured(weights, rest, encoder.watched, encoder.with_nan)
+        table.spread = Spread.PER_RANK
+        captured.rng = encoder.encode(rng.capture_globals(), RNG_PATH)
+    return captured
 
 
 class _ObjectEncoder:
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        self.encoder = Encoder(self._encode)
+    def __init__(self, state: Mapping[str, Any], alone: bool) -> None:
+        self.encoder = Encoder(self._encode, device_indices=alone)
+        self.partitions: dict[str, Partition] = {}
         self._names = optimizers.ParameterNames(state)
         self._inside_object = False
 
     def _encode(self, value: Any, path: Path) -> Node | None:
         # An object inside another's state_dict() must come back as an object, not as its state.
-        if self._inside_object or not is_stateful(value):
+        if self._inside_object or not (isinstance(value, PerRank) or is_stateful(value)):
             return None
-        encoder, state = self.encoder, value.state_dict()
-        about: dict[str, Any] = {"class": type(value).__name__}
-        was_watching, self._inside_object = encoder.watching, True
-        if isinstance(value, nn.Module) and modules.has_named_keys(state):
-            node, about = modules.encode_module(encoder, value, state, path), {"kind": "module"}
-        elif isinstance(value, Optimizer) and optimizers.is_optimizer_state(state):
-            node, about = optimizers.encode_optimizer(encoder, value, state, path, self._names)
-            about["kind"] = "optimizer"
+        table = self.encoder.table
+        outer = table.watching, table.spread
+        if isinstance(value, PerRank):
+            table.spread = Spread.PER_RANK
+            node = self.encoder.encode(value.obj, path)
         else:
-            node = encoder.encode(state, path)
-        encoder.watching, self._inside_object = was_watching, False
-        return {"type": "object", "about": about, "state": node}
+            self._inside_object = True
+            state, about = self._encode_state(value, path)
+            self._inside_object = False
+            node = {"type": "object", "about": about, "state": state}
+        table.watching, table.spread = outer
+        return node
+
+    def _encode_state(self, value: Any, path: Path) -> tuple[Node, dict[str, Any]]:
+        parallelism.refuse_unsupported(value, path)
+        if parallelism.is_zero(value):
+            self.encoder.table.spread = Spread.SHARD
+            state = parallelism.zero_state_dict(value)
+            node, about = optimizers.encode_optimizer(self.encoder, value, state, path, self._names)
+            own, node["map"]["state"] = node["map"]["state"], {"type": "dict", "pairs": []}
+            partition = Partition(node["map"]["state"], own.get("pairs", []), parallelism.held_here(value))
+            self.partitions[show(path)] = partition
+            return node, about
+        state = value.state_dict()
+        if isinstance(value, nn.Module) and modules.has_named_keys(state):
+            return modules.encode_module(self.encoder, value, state, path), {"kind": "module"}
+        if isinstance(value, Optimizer) and optimizers.is_optimizer_state(state):
+            return optimizers.encode_optimizer(self.encoder, value, state, path, self._names)
+        return self.encoder.encode(state, path), {"class": type(value).__name__}

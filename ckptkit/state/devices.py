@@ -9,10 +9,14 @@ from torch.nn.parameter import is_lazy
 
 from ckptkit.state.rng import accelerator_in_use
 from ckptkit.state.walk import NAMESPACES, SCALARS, children
+from ckptkit.tensors.read import Parts
+from ckptkit.tensors.sharded import from_local, is_dtensor, local_box
 
 
 class Placer:
-    def __init__(self, saved_devices: Mapping[int, str]) -> None:
+    def __init__(self, saved_devices: Mapping[int, str], parts: Parts) -> None:
+        self._parts = parts
+        self._shards: dict[Any, tuple[Tensor, Tensor]] = {}
         self._saved_devices = saved_devices
         self._moved: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
@@ -22,6 +26,8 @@ class Placer:
         A tensor with no counterpart that was saved from an accelerator goes back to one: to `default`,
         or to the current device if that kind is already in use. Never to a device that isn't.
         """
+        if isinstance(saved, Tensor) and is_dtensor(like) and not is_dtensor(saved):
+            return self.shard(saved, like)
         if isinstance(saved, Tensor):
             return saved if is_lazy(saved) else self._move(saved, self._device_for(saved, like, default))
         contents = children(saved)
@@ -40,6 +46,19 @@ class Placer:
         for key, placed in moved.items():
             (vars(saved) if isinstance(saved, NAMESPACES) else saved)[key] = placed
         return saved
+
+    def shard(self, saved: Any, like: Any) -> Any:
+        """This rank's part of `saved`, as a DTensor laid out like `like`. What can't be one comes back as it is."""
+        is_whole = isinstance(saved, Tensor) and not is_lazy(saved) and not is_dtensor(saved)
+        if not is_whole or saved.dim() != like.dim() or like.is_meta:
+            return saved
+        if saved.is_meta and saved.shape != like.shape:
+            return saved  # read for a target of another shape, which matching reports
+        key = (id(saved), id(like.device_mesh), like.placements)
+        if key not in self._shards:  # tied tensors stay tied
+            local = self._parts.box_of(saved, local_box(like, saved.shape))
+            self._shards[key] = saved, from_local(local.to(like.device), like, saved.shape)
+        return self._shards[key][1]
 
     def _device_for(self, tensor: Tensor, like: Any, default: torch.device | None) -> torch.device:
         if isinstance(like, Tensor) and not like.is_meta:

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.formats.safetensors import METADATA_KEY
 from ckptkit.formats.tree import MAX_DEPTH, Node
-from ckptkit.state import restricted, rng, values
+from ckptkit.state import parallelism, restricted, rng, values
+from ckptkit.state.table import Spread, TensorTable
 from ckptkit.state.walk import NAMESPACES, Path, leaves, show
-from ckptkit.tensors.memory import DTYPE_NAMES, is_dense
+from ckptkit.tensors.memory import DTYPE_NAMES, INTEGERS_BY_SIZE, is_dense
+from ckptkit.tensors.sharded import is_dtensor, local_part
 
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
 FACTORIES = {kind.__name__: kind for kind in (list, set, int, float, str, bool, tuple, deque, *MAPPINGS.values())}
-INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _INLINE_BYTES = 256
 _EXACT_IN_JSON = 2**53
@@ -30,21 +30,17 @@ EncodeChild = Callable[[Any, Any], Node]
 
 
 class Encoder:
-    """Collects the tensors that it meets. It keeps references to them and copies none.
+    """`encode_object` is offered every value of an unknown type, and returns None to decline.
 
-    `encode_object` is offered every value of an unknown type, and returns None to decline.
+    Without `device_indices` only the kind of device is noted, so that ranks with a GPU each have equal trees.
     """
 
-    def __init__(self, encode_object: Callable[[Any, Path], Node | None]) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.watched: set[str] = set()
-        """Tensors in which NaN makes the checkpoint no way back."""
+    def __init__(self, encode_object: Callable[[Any, Path], Node | None], *, device_indices: bool) -> None:
+        self.table = TensorTable()
         self.with_nan: list[str] = []
         """Watched values that can't be scanned as bytes, and were found to have NaN."""
-        self.watching = False
-        self.in_weights = False
         self._encode_object = encode_object
-        self._names_by_view: dict[Any, str] = {}
+        self._device_indices = device_indices
 
     def encode(self, value: Any, path: Path) -> Node:
         kind = type(value)
@@ -94,6 +90,8 @@ class Encoder:
 
     def _leaf(self, value: Any, path: Path) -> Node | None:
         kind = type(value)
+        if is_dtensor(value):
+            return self._tensor(value, path)
         if kind is bytes or kind is bytearray:
             return {"type": kind.__name__, "data": self._bytes(value, path)}
         if kind is slice:
@@ -120,10 +118,14 @@ class Encoder:
             raise UnsupportedStateError(f"{show(path)} is on the meta device, so it has no values to save")
         if tensor.is_quantized or tensor.is_nested or tensor.layout not in (torch.strided, torch.sparse_coo):
             return self._restricted(tensor, path)
-        was_watching = self.watching
-        self.watching |= type(tensor) is nn.Parameter
+        table = self.table
+        outer = table.watching, table.spread
+        if is_parameter := isinstance(tensor, nn.Parameter):
+            table.watching, table.spread = True, max(table.spread, Spread.REPLICATED)
         node: dict[str, Any]
-        if tensor.is_sparse:
+        if type(tensor) is not Tensor and is_dtensor(tensor):
+            node = self._shard(tensor, path)
+        elif tensor.is_sparse:
             node = {"type": "sparse", "shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
             node["indices"] = self._dense(tensor._indices(), (*path, "indices"))
             node["values"] = self._tensor(tensor._values().detach(), (*path, "values"))
@@ -133,42 +135,33 @@ class Encoder:
             plain = tensor.detach().resolve_conj()
             stored = torch.view_as_real(plain) if plain.is_complex() else plain.view(INTEGERS_BY_SIZE[plain.itemsize])
             node = {"type": "view", "dtype": values.torch_name(tensor.dtype), "of": self._dense(stored, path)}
-        self.watching = was_watching
-        if type(tensor) is nn.Parameter:
+        table.watching, table.spread = outer
+        if is_parameter:
             node["parameter"] = True
         if tensor.requires_grad:
             node["requires_grad"] = True
         return node
 
-    def _dense(self, tensor: Tensor, path: Path) -> dict[str, Any]:
-        storage = tensor.untyped_storage()
-        if not storage.nbytes() and tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
+    def _shard(self, dtensor: Tensor, path: Path) -> dict[str, Any]:
+        try:
+            if dtensor.dtype not in DTYPE_NAMES:
+                raise UnsupportedStateError(f"safetensors has no {dtensor.dtype}")
+            local, box = local_part(dtensor)
+        except UnsupportedStateError as error:
+            raise UnsupportedStateError(f"{show(path)} is a DTensor that cannot be saved: {error}") from None
+        node = self._dense(local, path, (tuple(dtensor.shape), box))
+        node.pop("stride", None)
+        return node
+
+    def _dense(self, tensor: Tensor, path: Path, shard_of: Any = None) -> dict[str, Any]:
+        if not tensor.untyped_storage().nbytes() and tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
             raise UnsupportedStateError(f"{show(path)} has had its storage freed, so it has no values to save")
-        # Tied tensors are the same view of the same storage. `tensors` keeps each storage alive.
-        view = (storage._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-        key = (*view, tensor.is_conj(), tensor.is_neg())
-        name = self._names_by_view.get(key)
-        if name is None:
-            name = self._names_by_view[key] = self._unused_name(path)
-            self.tensors[name] = tensor
-        if self.watching:
-            self.watched.add(name)
-        node: dict[str, Any] = {"type": "tensor", "name": name}
+        node: dict[str, Any] = {"type": "tensor", "name": self.table.add(tensor, path, shard_of)}
         if not tensor.is_contiguous() and is_dense(tensor.shape, tensor.stride()):
             node["stride"] = tensor.stride()
         if not tensor.is_cpu:
-            node["device"] = str(tensor.device)
+            node["device"] = str(tensor.device) if self._device_indices else tensor.device.type
         return node
-
-    def _unused_name(self, path: Path) -> str:
-        """Weights go by their own keys, so that other tools can load them; the rest by key path."""
-        wanted = ".".join(map(str, path[1:] or path)) if self.in_weights else "/".join(map(str, path))
-        if not wanted.isascii():
-            wanted = wanted.encode(errors="backslashreplace").decode()  # safetensors refuses lone surrogates
-        name = wanted
-        while name in self.tensors or name == METADATA_KEY:
-            name = f"{name}#{len(self.tensors)}"
-        return name
 
     def _bytes(self, data: bytes | bytearray | memoryview, path: Path) -> Node:
         if len(data) <= _INLINE_BYTES:
@@ -194,9 +187,14 @@ class Encoder:
         return self.encode(description, path)
 
     def _restricted(self, value: Any, path: Path) -> Node:
+        for inner, leaf in leaves(value, path):
+            if is_dtensor(leaf) or parallelism.is_old_shard(leaf):
+                raise UnsupportedStateError(
+                    f"{show(inner)} is a shard that cannot be placed: use a DTensor, in a plain dict, list or tuple"
+                )
         data = restricted.dump(value, path)
         for inner, leaf in leaves(value, path):
-            if isinstance(leaf, Tensor) and (self.watching or isinstance(leaf, nn.Parameter)) and _has_nan(leaf):
+            if isinstance(leaf, Tensor) and (self.table.watching or isinstance(leaf, nn.Parameter)) and _has_nan(leaf):
                 self.with_nan.append(show(inner))
         return {"type": "restricted", "class": restricted.class_name(value), "data": self._bytes(data, path)}
 

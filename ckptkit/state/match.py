@@ -14,19 +14,15 @@ from ckptkit.state.devices import Placer
 from ckptkit.state.objects import describe, plan_object
 from ckptkit.state.optimizers import ParameterNames, is_optimizer_state
 from ckptkit.state.plan import Plan, Stage
-from ckptkit.state.walk import NAMESPACES, SCALARS, SEQUENCES, Path, SavedObject, is_stateful, leaves, show
+from ckptkit.state.walk import NAMESPACES, SCALARS, SEQUENCES, Path, PerRank, SavedObject, is_stateful, leaves, show
+from ckptkit.tensors.sharded import is_dtensor
 
 
 def match(
-    state: MutableMapping[str, Any],
-    saved: Mapping[str, Any],
-    *,
-    strict: bool,
-    weights_entry: str | None,
-    saved_devices: Mapping[int, str],
+    state: MutableMapping[str, Any], saved: Mapping[str, Any], placer: Placer, strict: bool, weights_entry: str | None
 ) -> Plan:
     """Plan how `state` becomes what was saved. Nothing is changed."""
-    matcher = _Matcher(Plan(strict), Placer(saved_devices), ParameterNames(state), weights_entry)
+    matcher = _Matcher(Plan(strict), placer, ParameterNames(state), weights_entry)
     matcher.entries(state, saved, (), is_model=False)
     return matcher.plan
 
@@ -79,6 +75,9 @@ class _Matcher:
         """`fixed` says that the value belongs to a model; `any_shape` that it is part of a history."""
         if type(live) in SCALARS and type(saved) in SCALARS:
             return saved
+        if isinstance(live, PerRank):
+            new = self._value(live.obj, saved, path, fixed=fixed)
+            return live if new is live.obj else PerRank(new)
         if isinstance(live, Tensor) and isinstance(saved, Tensor):
             return self._tensor(live, saved, path, fixed or _is_anchor(live), any_shape)
         if is_stateful(live):
@@ -131,6 +130,7 @@ class _Matcher:
         if live.shape != saved.shape and (fixed or not (any_shape or live.numel() == 0)):
             self.plan.misshapen(show(path), saved.shape, live.shape)
             return live
+        saved = self._placer.shard(saved, live) if is_dtensor(live) else saved
         alike = live.shape == saved.shape and live.layout == saved.layout and not live.is_meta
         if not fixed and not (alike and live.dtype == saved.dtype and _is_fillable(live)):
             return self._placer.place(saved, live)

@@ -13,8 +13,10 @@ from ckptkit.formats.tree import Node
 from ckptkit.state.devices import Placer
 from ckptkit.state.encode import Encoder
 from ckptkit.state.plan import Plan, Stage
+from ckptkit.state.table import Spread
 from ckptkit.state.walk import Path, show
 from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
+from ckptkit.tensors.sharded import is_dtensor
 
 
 def has_named_keys(state: Any) -> bool:
@@ -34,9 +36,12 @@ def encode_module(encoder: Encoder, module: nn.Module, state: Mapping[str, Any],
     parameters = dict(names.parameters())
     # A hook may have renamed a parameter; it is still the same memory.
     addresses = set(map(_address, parameters.values())) - {0} if parameters.keys() - plain.keys() else set()
+    table, outer = encoder.table, encoder.table.spread
 
     def encode_value(key: str, value: Any) -> Node:
-        encoder.watching = key in parameters or (bool(addresses) and _address(value) in addresses)
+        table.watching = key in parameters or (bool(addresses) and _address(value) in addresses)
+        other = Spread.UNKNOWN if key.endswith("_extra_state") else Spread.BUFFER
+        table.treat_as(Spread.REPLICATED if table.watching else other, outer)
         return encoder.encode(value, (*path, key))
 
     return encoder.mapping(plain, path, encode_value)
@@ -71,7 +76,9 @@ def plan_module(
         else:
             incoming[key] = saved[saved_key]
             _compare(plan, f"{label}.{saved_key}", live[key], incoming[key], _resizes_itself(names, key))
-            if address := _address(live[key]):
+            if is_dtensor(live[key]):
+                incoming[key] = placer.shard(incoming[key], live[key])
+            elif address := _address(live[key]):
                 twin = tied.setdefault((address, live[key].shape, live[key].stride()), saved_key)
                 if not _same_values(saved[twin], saved[saved_key]):
                     plan.conflict(f"{label}.{twin} and {label}.{saved_key} are tied here, and differ in the checkpoint")

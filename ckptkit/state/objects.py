@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ckptkit.state import modules, optimizers
+from ckptkit.state import modules, optimizers, parallelism
 from ckptkit.state.devices import Placer
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import Path, SavedObject, leaves, show
@@ -19,6 +19,7 @@ def plan_object(
 ) -> None:
     state, about = (saved.state, saved.about) if isinstance(saved, SavedObject) else (saved, {})
     kind = about.get("kind")
+    parallelism.refuse_unsupported(live, path)
     if saved is None or (isinstance(live, torch.amp.GradScaler) and live.is_enabled() and state == {}):
         plan.missing(f"{show(path)} (saved empty)")
     elif isinstance(live, nn.Module) and modules.has_named_keys(present := live.state_dict()):

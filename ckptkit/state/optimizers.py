@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
 from ckptkit.formats.tree import Node
+from ckptkit.state import parallelism
 from ckptkit.state.devices import Placer
 from ckptkit.state.encode import Encoder
 from ckptkit.state.plan import Plan, Stage
+from ckptkit.state.table import Spread
 from ckptkit.state.walk import Path, leaves, show
 from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
+from ckptkit.tensors.sharded import is_dtensor
 
 
 class ParameterNames:
@@ -36,6 +39,8 @@ class ParameterNames:
         if self._by_id is None:
             self._by_id = {}
             for path, leaf in leaves(self._state):
+                if isinstance(leaf, nn.Module) and parallelism.is_possible():
+                    parallelism.settle(leaf)
                 if isinstance(leaf, nn.Module | Tensor):
                     found = Unwrapped(leaf).parameters() if isinstance(leaf, nn.Module) else [("", leaf)]
                     for key, tensor in found:
@@ -66,23 +71,33 @@ def encode_optimizer(
     encoder: Encoder, optimizer: Optimizer, state: dict[str, Any], path: Path, names: ParameterNames
 ) -> tuple[Node, dict[str, Any]]:
     """The state's node, and what a restore needs to know of the optimizer."""
-    about: dict[str, Any] = {"algorithm": _algorithm(optimizer)}
-    labels, groups = {}, [dict(group) for group in state["param_groups"]]
+    about: dict[str, Any] = {"kind": "optimizer", "algorithm": _algorithm(optimizer)}
+    labels, shapes, groups = {}, {}, [dict(group) for group in state["param_groups"]]
     if [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]:
         about["parameters"] = []
         for group, live in zip(groups, optimizer.param_groups, strict=True):
             for index, parameter in zip(group["params"], live["params"], strict=True):
                 name = next(iter(names.of(parameter)), None)
-                labels[index] = name or index
+                labels[index], shapes[index] = name or index, _shape(parameter)
                 about["parameters"].append([name, _shape(parameter), str(parameter.dtype)])
             if "param_names" in group:
                 group["param_names"] = list(map(names.unwrap, live["params"], group["param_names"]))
 
+    table, outer = encoder.table, encoder.table.spread
+
+    def encode_state(index: Any, item: Any) -> Node:
+        node = encoder.encode(item, (*path, labels.get(index, index)))
+        for key, child in node.get("map", {}).items() if type(item) is dict else ():
+            if isinstance(item[key], Tensor) and item[key].dim() and list(item[key].shape) == shapes.get(index):
+                child["like_parameter"] = True  # so that a sharded target can read just its part
+        return node
+
     def encode_part(key: str, part: Any) -> Node:
-        encoder.watching = key != "param_groups"
+        table.watching = key != "param_groups"
+        table.treat_as(Spread.REPLICATED if table.watching else Spread.UNKNOWN, outer)
         if key != "state":
             return encoder.encode(part, (*path, key))
-        return encoder.mapping(part, path, lambda index, item: encoder.encode(item, (*path, labels.get(index, index))))
+        return encoder.mapping(part, path, encode_state)
 
     return encoder.mapping({**state, "param_groups": groups}, path, encode_part), about
 
@@ -110,6 +125,7 @@ def plan_optimizer(
     indices = {each.index for each in saved_parameters}
     state = {key: value for key, value in saved["state"].items() if key not in indices}
     exact: list[tuple[Tensor, Any]] = []
+    held_here = parallelism.held_here(optimizer)
     for position, (group, parameter) in enumerate(live):
         what = f"{label}: {next(iter(names.of(parameter)), f'parameter {position}')}"
         if (partner := partners.get(position)) is None:
@@ -118,8 +134,10 @@ def plan_optimizer(
         if partner.group != group and plan.strict:
             plan.conflict(f"{what} is in group {group} here, and in group {partner.group} in the checkpoint")
         _check_shape(plan, what, optimizer, parameter, partner, saved["state"].get(partner.index))
-        if partner.index in saved["state"]:
+        if partner.index in saved["state"] and held_here[position]:
             state[position] = saved["state"][partner.index]
+            if is_dtensor(parameter):
+                state[position] = _shard_like(placer, state[position], parameter)
             if partner.dtype in (None, str(parameter.dtype)):
                 exact.append((parameter, state[position]))
     if isinstance(optimizer, LBFGS) and [partners.get(i) for i in range(len(live))] != saved_parameters:
@@ -127,6 +145,8 @@ def plan_optimizer(
     groups = _groups(placer, optimizer, saved, partners)
 
     def load() -> None:
+        if parallelism.is_zero(optimizer):
+            cast(Any, optimizer).optim.state.clear()  # its own load only adds, which would spoil a roll-back
         optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
         for parameter, original in exact:
             if parameter in optimizer.state:
@@ -137,6 +157,7 @@ def plan_optimizer(
 
 def _algorithm(optimizer: Optimizer) -> str | None:
     """The name of the torch optimizer that this one is or extends."""
+    optimizer = cast(Any, optimizer).optim if parallelism.is_zero(optimizer) else optimizer
     bases = (kind for kind in type(optimizer).__mro__ if kind is not Optimizer)
     return next((kind.__name__ for kind in bases if kind.__module__.startswith("torch.optim")), None)
 
@@ -219,6 +240,14 @@ def _groups(
         if "param_names" not in live and given_names and all(given_names):  # else torch keeps the live ones
             groups[-1]["param_names"] = given_names
     return groups
+
+
+def _shard_like(placer: Placer, value: Any, parameter: Tensor) -> Any:
+    if type(value) is dict:
+        return {key: each if key == "step" else _shard_like(placer, each, parameter) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_shard_like(placer, each, parameter) for each in value)
+    return placer.shard(value, parameter)
 
 
 def _undo_casts(loaded: Any, saved: Any) -> Any:

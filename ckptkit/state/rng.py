@@ -1,5 +1,6 @@
 """Random number generators: the global ones, and generator objects in the state."""
 
+import json
 import random
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 GENERATOR_KINDS: dict[type, str] = {
     torch.Generator: "torch",
@@ -66,6 +68,30 @@ def rebuild(kind: str, state: Any) -> Any:
         generator = wrapper(_BIT_GENERATORS[state["bit_generator"]](0))
     set_state(generator, state)
     return generator
+
+
+def branch(generator: Any, salt: str) -> None:
+    """Put a generator on a new stream that depends on its state and on `salt`."""
+    seed = _seed_from(state_of(generator), salt)
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        set_state(generator, _BIT_GENERATORS[state_of(generator)["bit_generator"]](seed).state)
+
+
+def branch_globals(saved: dict[str, Any], salt: str) -> None:
+    """The same for all the global generators, from their saved states."""
+    seed = _seed_from([saved["python"], saved["numpy"], saved["torch"]], salt)
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)  # for accelerators too, deferred until they are first used
+
+
+def _seed_from(state: Any, salt: str) -> int:
+    text = json.dumps([salt, state], default=lambda array: array.tolist())
+    return xxhash.xxh3_64_intdigest(text.encode())
 
 
 def accelerator_in_use(kind: str) -> Any:

@@ -17,6 +17,13 @@ SEQUENCES = (list, tuple, deque)
 
 
 @dataclass
+class PerRank:
+    """In a state, marks a module or optimizer whose plain tensors really differ between ranks."""
+
+    obj: Any
+
+
+@dataclass
 class SavedObject:
     """What an object's `state_dict()` gave, and what was noted about the object."""
 
@@ -52,6 +59,7 @@ def children(value: Any) -> Mapping[Any, Any] | None:
 
 def leaves(value: Any, path: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
     """Everything in `value` but containers and plain scalars. A stateful object is not entered."""
+    value = value.obj if isinstance(value, PerRank) else value
     contents = None if is_stateful(value) else children(value)
     if contents is None:
         yield path, value

@@ -117,6 +117,8 @@ class ReadStream(io.RawIOBase):
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._position = 0
+        self.failure: BaseException | None = None
+        """What a read raised. torch's zip reader replaces it with an error of its own."""
 
     def readable(self) -> bool:
         return True
@@ -135,7 +137,11 @@ class ReadStream(io.RawIOBase):
         if self._position >= self._reader.size:
             return 0
         view = memoryview(buffer).cast("B")[: self._reader.size - self._position]
-        count = self._read_large(view) if len(view) >= HUGE_PAGE else self._reader.read_into(self._position, view)
+        try:
+            count = self._read_large(view) if len(view) >= HUGE_PAGE else self._reader.read_into(self._position, view)
+        except BaseException as error:
+            self.failure = error
+            raise
         self._position += count
         return count
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ckptkit.errors import CheckpointError
+from ckptkit.formats.shards import Box
 from ckptkit.storage import system
 
 DTYPES = {
@@ -32,6 +33,7 @@ DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 if sys.byteorder != "little":
     raise CheckpointError("safetensors files are little-endian, and ckptkit does not convert them")
@@ -92,24 +94,73 @@ class TensorBytes:
                 part.copy_(buffered)
 
     def _pairs(self, buffer: memoryview, start: int) -> Iterator[tuple[Tensor, Tensor]]:
-        flat = torch.frombuffer(buffer, dtype=self.tensor.dtype)
-        first, done = start // flat.itemsize, 0
-        for part in _sections(self.tensor.detach(), first, first + flat.numel()):
-            yield part, flat[done : done + part.numel()].view(part.shape)
-            done += part.numel()
+        tensor, whole = self.tensor.detach(), Box.whole(self.tensor.shape)
+        for box, buffered in _as_boxes(buffer, start, tensor.dtype, whole):
+            yield tensor[box.within(whole)], buffered
 
 
-def _sections(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """A few views that together hold elements `start` to `stop`, in row-major order."""
-    if stop - start == tensor.numel():
-        yield tensor
+class Window:
+    """Where the bytes of a stored `piece` go, in a tensor that holds the `wanted` box of the same whole.
+
+    Only the piece's bytes from `start` to `end` matter. The boxes must overlap.
+    """
+
+    def __init__(self, tensor: Tensor, wanted: Box, piece: Box) -> None:
+        self._tensor, self._wanted, self._piece = tensor, wanted, piece
+        self._rows: TensorBytes | None = None
+        if wanted == piece:
+            self.start, self.end, self._rows = 0, tensor.nbytes, TensorBytes(tensor)
+            return
+        overlap = wanted.overlap(piece)
+        assert overlap is not None
+        first = last = 0
+        for index, length in zip(overlap.within(piece), piece.size, strict=True):
+            first, last = first * length + index.start, last * length + index.stop - 1
+        self.start, self.end = first * tensor.itemsize, (last + 1) * tensor.itemsize
+        if overlap.size[1:] == piece.size[1:]:  # whole rows, so one run of bytes
+            self._rows = TensorBytes(tensor[overlap.within(wanted)])
+
+    def copy_from(self, buffer: memoryview, start: int) -> None:
+        """Take what is wanted from a buffer that is `start` bytes into the piece."""
+        first, end = max(start, self.start), min(start + len(buffer), self.end)
+        if first >= end:
+            return
+        buffer = buffer[first - start : end - start]
+        if self._rows is not None:
+            self._rows.copy_from(buffer, first - self.start)
+            return
+        for box, buffered in _as_boxes(buffer, first, self._tensor.dtype, self._piece):
+            if overlap := box.overlap(self._wanted):
+                self._tensor[overlap.within(self._wanted)].copy_(buffered[overlap.within(box)])
+
+
+def _as_boxes(buffer: memoryview, start: int, dtype: torch.dtype, whole: Box) -> Iterator[tuple[Box, Tensor]]:
+    """A buffer that is `start` bytes into a row-major box, as a few smaller boxes and their elements."""
+    flat = torch.frombuffer(buffer, dtype=dtype)
+    first, done = start // flat.itemsize, 0
+    for box in _sections(whole, first, first + flat.numel()):
+        count = math.prod(box.size)
+        yield box, flat[done : done + count].view(box.size)
+        done += count
+
+
+def _sections(box: Box, start: int, stop: int, axis: int = 0) -> Iterator[Box]:
+    """Boxes that together hold elements `start` to `stop` of `box`, in row-major order."""
+    if stop - start == math.prod(box.size):
+        yield box
         return
-    row = tensor.numel() // tensor.shape[0]
+
+    def rows(first: int, count: int) -> Box:
+        offset, size = list(box.offset), list(box.size)
+        offset[axis], size[axis] = offset[axis] + first, count
+        return Box(tuple(offset), tuple(size))
+
+    row = math.prod(box.size[axis + 1 :])
     first, last = start // row, stop // row
     if start % row:
-        yield from _sections(tensor[first], start % row, min(row, stop - first * row))
+        yield from _sections(rows(first, 1), start % row, min(row, stop - first * row), axis + 1)
         first += 1
     if first < last:
-        yield tensor[first:last]
+        yield rows(first, last - first)
     if stop % row and first <= last:
-        yield from _sections(tensor[last], 0, stop % row)
+        yield from _sections(rows(last, 1), 0, stop % row, axis + 1)

@@ -1,6 +1,6 @@
 """Writing a safetensors file: each thread gathers a block, scans it, hashes it and writes it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from itertools import groupby
 
 from torch import Tensor
@@ -23,7 +23,7 @@ class TensorFile:
         self._opening, self._header = safetensors.lay_out(described, metadata)
         self.size = self._header.file_size
 
-    def write(self, storage: Storage, path: str) -> tuple[str, ...]:
+    def write(self, storage: Storage, path: str, progress: Callable[[], None]) -> tuple[str, ...]:
         """Returns the blocks' checksums."""
         synchronize(self.tensors.values())
         starts = range(0, self.size, BLOCK_SIZE)
@@ -37,6 +37,7 @@ class TensorFile:
             self._scan(block, start, pieces)
             described[start] = checksums.describe(block, pieces)
             writer.write_block(start, block)
+            progress()
 
         with storage.create(path, self.size) as writer:
             for_each(starts, write_block, min(BLOCK_SIZE, self.size))

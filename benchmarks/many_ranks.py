@@ -1,0 +1,199 @@
+"""Two real FSDP2 ranks beside DCP, and the coordination of up to 1,024 simulated ones."""
+
+import gc
+import itertools
+import resource
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from benchmarks import states
+from benchmarks.contestants import DCP, MANAGER
+from benchmarks.harness import BLOCK, MIB, Results, extra_memory, in_new_process, scratch, set_cache, sync_all, timed
+from ckptkit import CheckpointManager
+from ckptkit.catalog import names
+from ckptkit.formats import manifest
+from ckptkit.ranks import open_call
+from ckptkit.ranks.mailbox import Mailbox
+from ckptkit.snapshot.division import divide
+from ckptkit.snapshot.write import build_manifest
+from ckptkit.state.capture import Captured
+
+RANKS = 2
+SIMULATED = (64, 256, 1024)
+
+
+def _sharded_state(*, trained: bool) -> dict[str, Any]:
+    torch.manual_seed(0)
+    model, mesh = states.gpt2_model(), init_device_mesh("cpu", (RANKS,))
+    for module in (*model[2:-1], model):
+        fully_shard(module, mesh=mesh)
+    return states.with_adam(model, trained=trained)
+
+
+def _save(name: str, state: dict[str, Any], directory: Path) -> None:
+    if name == MANAGER:
+        with CheckpointManager(directory) as manager:
+            manager.save(1, state)
+    else:
+        dcp.save(states.as_plain(state), storage_writer=dcp.FileSystemWriter(directory, thread_count=2))
+        sync_all(directory)
+
+
+def _restore(name: str, state: dict[str, Any], directory: Path) -> None:
+    if name == MANAGER:
+        CheckpointManager(directory).restore(state)
+    else:
+        plain = states.with_empty_moments(state)
+        dcp.load(plain, checkpoint_id=directory)
+        state["optimizer"].load_state_dict(plain["optimizer"])
+    assert state["optimizer"].state and all(each["step"] == 1 for each in state["optimizer"].state.values())
+
+
+def _one_rank(rank: int, port: int, name: str, directory: Path, warm: bool | None) -> tuple[float, float]:
+    """Seconds and extra MiB: of a save if `warm` is None, else of a restore."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=RANKS)
+    state, seconds = _sharded_state(trained=warm is None), []
+    if warm is not None:
+        set_cache(directory, warm)
+    dist.barrier()
+    work = partial(_save if warm is None else _restore, name, state, directory)
+    memory = extra_memory(lambda: seconds.append(timed(work)))
+    dist.barrier()
+    dist.destroy_process_group()
+    return seconds[0], memory
+
+
+def fsdp2(results: Results, root: Path) -> None:
+    memory: dict[tuple[str, bool], float] = {}
+
+    def on_ranks(name: str, directory: Path, warm: bool | None) -> float:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        with ThreadPoolExecutor(RANKS) as pool:
+            outcomes = list(
+                pool.map(lambda rank: in_new_process(_one_rank, rank, store.port, name, directory, warm), range(RANKS))
+            )
+        key = (name, warm is None)
+        memory[key] = max(memory.get(key, 0), *(extra for _, extra in outcomes))
+        return max(seconds for seconds, _ in outcomes)
+
+    def save(name: str) -> float:
+        with scratch(root / "fsdp2") as directory:
+            return on_ranks(name, directory, None)
+
+    times = results.race("FSDP2 on 2 ranks, save", {name: partial(save, name) for name in (DCP, MANAGER)})
+    results.target("FSDP2: manager.save / DCP", times[MANAGER] / times[DCP], at_most=0.8)
+    with scratch(root / "fsdp2") as directory:
+        for name in (DCP, MANAGER):
+            on_ranks(name, directory / name, None)
+        for cache, warm in (("cold", False), ("warm", True)):
+            contestants = {name: partial(on_ranks, name, directory / name, warm) for name in (DCP, MANAGER)}
+            times = results.race(f"FSDP2 on 2 ranks, restore, {cache} cache", contestants)
+            results.target(f"FSDP2: manager.restore / DCP, {cache}", times[MANAGER] / times[DCP], at_most=0.8)
+    shard = sum(3 * 4 * size.numel() for size in _shapes()) / RANKS / MIB
+    results.target("FSDP2: a rank's MiB to save", memory[MANAGER, True], at_most=256)
+    results.target(
+        f"FSDP2: a rank's MiB to restore, beyond its {shard:.0f}", memory[MANAGER, False] - shard, at_most=256
+    )
+
+
+def _shapes() -> list[torch.Size]:
+    with torch.device("meta"):
+        return [parameter.shape for parameter in states.gpt2_model().parameters()]
+
+
+def _outline(rank: int, size: int, shapes: list[torch.Size]) -> dict[str, Any]:
+    """What an FSDP2 rank reports, for a model 16 times as wide as GPT-2, so that every rank has a part."""
+    layouts: dict[Any, list[str]] = {}
+    for index, shape in enumerate(shapes):
+        rows, *rest = (16 * length for length in shape)
+        chunk = -(-rows // size)
+        box = ((rank * chunk, *[0] * len(rest)), (min(chunk, rows - rank * chunk), *rest))
+        for role, prefix in (("weights", ""), ("state", "exp_avg/"), ("state", "exp_avg_sq/")):
+            layouts.setdefault((role, "F32", (rows, *rest), box if box[1][0] > 0 else None), []).append(
+                f"{prefix}{index}"
+            )
+    return {
+        "shards": [[*layout, members] for layout, members in layouts.items()],
+        "marks": {f"step/{index}": "2:4:" + "0" * 16 for index in range(len(shapes))},
+        "entries": {"model": "0" * 32, "optimizer": "0" * 32},
+        "per_rank": {"$rng/torch": 5056},
+        "partitions": {},
+    }
+
+
+def _written(rank: int) -> dict[str, Any]:
+    """1.5 GB for each rank, as if each held a GPT-2."""
+    files = [
+        [names.rank_file(role, rank), role, blocks * BLOCK, [f"{index:016x}:{0:08x}" for index in range(blocks)], rank]
+        for role, blocks in (("weights", 60), ("state", 120))
+    ]
+    return {
+        "files": [*files, [names.state_tree(rank), "state", 9000, ["0" * 16], rank]],
+        "with_nan": [],
+        "per_rank": [],
+    }
+
+
+def _simulate(size: int) -> tuple[float, int]:
+    """A save's two rounds, with the real planner and manifest; the ranks are threads that write no file."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server, shapes = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), _shapes()
+    # Frozen at the start: in a real job, one rank's collector does not walk the other ranks' objects.
+    members, sizes, ready = list(range(size)), [], threading.Barrier(size + 1, gc.freeze)
+    mailboxes = [Mailbox(server, 600) for _ in members]
+    for mailbox in mailboxes:  # connect, as a manager's earlier calls have
+        server.set("ckptkit/ready", "")
+        assert mailbox.has("ready") and mailbox.wait(["ready"], 60)
+
+    def act(rank: int) -> None:
+        outline, written = _outline(rank, size, shapes), _written(rank)
+        ready.wait()
+        with open_call(mailboxes[rank], "save", rank, members, 600) as call:
+            outlines = call.gather(outline)
+            division = divide(call, Captured(weights_entry="model"), outlines) if call.is_leader else None
+            assert call.scatter(division.assignments if division else [])["own"]
+            reports = call.gather(written)
+            if division:
+                data = manifest.dump(build_manifest(1, {}, "model", division.shards, reports))
+                assert manifest.parse(data).world_size == size
+                sizes.append(len(data))
+            call.broadcast("committed")
+
+    with ThreadPoolExecutor(size) as pool:
+        finished = pool.map(act, members)
+        ready.wait()
+        started = time.perf_counter()
+        list(finished)
+        return time.perf_counter() - started, sizes[0]
+
+
+def coordination(results: Results, root: Path) -> None:
+    manifest_sizes = {}
+
+    def simulate(size: int) -> float:
+        seconds, manifest_sizes[size] = in_new_process(_simulate, size)
+        return seconds
+
+    contestants: dict[str, Callable[[], float]] = {f"{size} ranks": partial(simulate, size) for size in SIMULATED}
+    times = results.race("Coordination of a save", contestants)
+    print("  manifest bytes:", manifest_sizes)
+    for fewer, more in itertools.pairwise(SIMULATED):
+        growth = more / fewer
+        results.target(
+            f"time, {more} ranks / {fewer}", times[f"{more} ranks"] / times[f"{fewer} ranks"], at_most=growth
+        )
+        results.target(
+            f"manifest, {more} ranks / {fewer}", manifest_sizes[more] / manifest_sizes[fewer], at_most=growth
+        )

@@ -1,0 +1,42 @@
+"""What ddp.py and fsdp2.py share. The checkpointing is the same as in one process."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from train import spirals
+
+import ckptkit
+
+TOTAL_STEPS = 100
+
+
+def run(parallelize: Callable[[nn.Sequential, torch.device], nn.Module]) -> None:
+    device = torch.device("cpu")
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(2, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 2))
+    model = parallelize(layers.to(device), device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    torch.manual_seed(1 + dist.get_rank())  # each rank draws its own batches
+
+    state = {"model": model, "optimizer": optimizer}
+    with ckptkit.CheckpointManager(sys.argv[1] if len(sys.argv) > 1 else "runs/distributed") as manager:
+        restored = manager.restore(state)  # every rank makes every call
+        for step in range(restored.step + 1 if restored else 1, TOTAL_STEPS + 1):
+            points, labels = spirals(64)
+            loss = nn.functional.cross_entropy(model(points.to(device)), labels.to(device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if step % 25 == 0:
+                manager.save(step, state, metrics={"loss": loss})
+                if dist.get_rank() == 0:
+                    print(f"step {step}: loss {loss.item():.4f}")
+    dist.destroy_process_group()
