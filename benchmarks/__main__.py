@@ -11,6 +11,7 @@ from benchmarks.harness import Results
 SUITES = {
     "save": large_state.saving,
     "restore": large_state.restoring,
+    "touched-memory": large_state.restoring_into_touched_memory,
     "memory": large_state.memory,
     "verify": large_state.verifying,
     "small-tensors": many_things.small_tensors,

@@ -97,6 +97,13 @@ def set_cache(directory: Path, warm: bool) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def touch_free_memory(size: int) -> None:
+    """Use and free memory. A virtual machine that hands idle memory back pays its host for the next touch."""
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+
+
 def raw_transfer(path: Path, size: int, *, write: bool, direct: bool, threads: int) -> float:
     """The disk's own speed: whole blocks to or from aligned memory, with nothing computed."""
     buffers = [mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE) for _ in range(1 if write else threads)]

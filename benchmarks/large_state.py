@@ -19,6 +19,7 @@ from benchmarks.harness import (
     scratch,
     set_cache,
     timed,
+    touch_free_memory,
 )
 
 
@@ -48,16 +49,20 @@ def _write(names: list[str], root: Path) -> None:
         SAVE[name](state, root / name)
 
 
-def _restore(name: str, directory: Path, warm: bool) -> float:
+def _restore(name: str, directory: Path, warm: bool, touched: int = 0) -> float:
     state = states.gpt2(trained=False)
     set_cache(directory, warm)
+    if touched:
+        touch_free_memory(touched)
     elapsed = timed(lambda: RESTORE[name](state, directory))
     assert all(moments["step"] == 1 for moments in state["optimizer"].state.values()) and state["optimizer"].state
     return elapsed
 
 
-def _load(name: str, directory: Path, warm: bool) -> float:
+def _load(name: str, directory: Path, warm: bool, touched: int = 0) -> float:
     set_cache(directory, warm)
+    if touched:
+        touch_free_memory(touched)
     return timed(lambda: LOAD[name](directory))
 
 
@@ -72,6 +77,20 @@ def restoring(results: Results, root: Path) -> None:
             contestants = {name: partial(in_new_process, _load, name, saved / name, warm) for name in LOAD}
             times = results.race(f"Load, {cache} cache", contestants)
             results.target(f"ckptkit.load / torch.load, {cache}", times[DROP_IN] / times[TORCH], at_most=1.4)
+
+
+def restoring_into_touched_memory(results: Results, root: Path) -> None:
+    """No targets: it shows how much of a restore's time goes to a virtual machine's host."""
+    with scratch(root / "restore") as saved:
+        in_new_process(_write, [TORCH, MANAGER, DROP_IN], saved)
+        for cache, warm in (("cold", False), ("warm", True)):
+            runs = {f"{name}, restore": (_restore, name) for name in (TORCH, MANAGER)}
+            runs |= {f"{name}, load": (_load, name) for name in LOAD}
+            contestants = {
+                title: partial(in_new_process, work, name, saved / name, warm, 4 << 30)
+                for title, (work, name) in runs.items()
+            }
+            results.race(f"After touching free memory, {cache} cache", contestants)
 
 
 def _memory_to_save(directory: Path, layers: int) -> tuple[float, int]:

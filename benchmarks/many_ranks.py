@@ -3,7 +3,6 @@
 import gc
 import itertools
 import resource
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -147,36 +146,46 @@ def _written(rank: int) -> dict[str, Any]:
 
 
 def _simulate(size: int) -> tuple[float, int]:
-    """A save's two rounds, with the real planner and manifest; the ranks are threads that write no file."""
+    """A save's two rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
+
+    One thread plays all ranks but the first, in turn: a thousand threads would mostly fight over the GIL.
+    """
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     server, shapes = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), _shapes()
-    # Frozen at the start: in a real job, one rank's collector does not walk the other ranks' objects.
-    members, sizes, ready = list(range(size)), [], threading.Barrier(size + 1, gc.freeze)
+    server.set("ckptkit/ready", "")
+    members = list(range(size))
     mailboxes = [Mailbox(server, 600) for _ in members]
     for mailbox in mailboxes:  # connect, as a manager's earlier calls have
-        server.set("ckptkit/ready", "")
         assert mailbox.has("ready") and mailbox.wait(["ready"], 60)
+    outlines, written = [_outline(rank, size, shapes) for rank in members], list(map(_written, members))
+    calls = [open_call(mailboxes[rank], "save", rank, members, 600) for rank in members]
 
-    def act(rank: int) -> None:
-        outline, written = _outline(rank, size, shapes), _written(rank)
-        ready.wait()
-        with open_call(mailboxes[rank], "save", rank, members, 600) as call:
-            outlines = call.gather(outline)
-            division = divide(call, Captured(weights_entry="model"), outlines) if call.is_leader else None
-            assert call.scatter(division.assignments if division else [])["own"]
-            reports = call.gather(written)
-            if division:
-                data = manifest.dump(build_manifest(1, {}, "model", division.shards, reports))
-                assert manifest.parse(data).world_size == size
-                sizes.append(len(data))
+    def lead() -> int:
+        with calls[0] as call:
+            division = divide(call, Captured(weights_entry="model"), call.gather(outlines[0]))
+            call.scatter(division.assignments)
+            data = manifest.dump(build_manifest(1, {}, "model", division.shards, call.gather(written[0])))
+            assert manifest.parse(data).world_size == size
             call.broadcast("committed")
+        return len(data)
 
-    with ThreadPoolExecutor(size) as pool:
-        finished = pool.map(act, members)
-        ready.wait()
+    def follow() -> None:
+        for call in calls[1:]:
+            call.gather(outlines[call.rank])
+        for call in calls[1:]:
+            assert call.scatter([])["own"]
+            call.gather(written[call.rank])
+        for call in calls[1:]:
+            with call:
+                assert call.broadcast(None) == "committed"
+
+    gc.freeze()  # in a real job, one rank's collector does not walk the other ranks' objects
+    with ThreadPoolExecutor(2) as pool:
         started = time.perf_counter()
-        list(finished)
-        return time.perf_counter() - started, sizes[0]
+        leader, followers = pool.submit(lead), pool.submit(follow)
+        followers.result()
+        manifest_size = leader.result()
+        return time.perf_counter() - started, manifest_size
 
 
 def coordination(results: Results, root: Path) -> None:
