@@ -1,5 +1,6 @@
 """Train, kill the run during a save, damage a checkpoint, verify, resume, and compare: `make demo`."""
 
+import glob
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,8 @@ def kill_during_a_save(run: Path) -> Path | None:
     """The directory that was being written. None if its save ended before the signal came."""
     with subprocess.Popen([*TRAIN, run]) as training:
         while training.poll() is None:
-            for unfinished in run.glob("step-*/.*.tmp"):
+            # Not Path.glob, which raises if a directory is pruned while it looks.
+            for unfinished in map(run.joinpath, glob.glob("step-*/.*.tmp", root_dir=run)):
                 if int(unfinished.parent.name.split("-")[1]) >= KILL_FROM_STEP:
                     training.kill()
                     training.wait()
