@@ -369,3 +369,43 @@ def unusual_meshes(rank, run):
 
 def test_ranks_outside_a_mesh_replicas_and_ties(run):
     on_ranks(3, unusual_meshes, run)
+
+
+def nan_on_one_rank(rank, run):
+    state, manager = build("fsdp", 0), CheckpointManager(run)
+    manager.save(1, state)
+    if rank == 1:
+        state["model"][0].weight.to_local().data[0, 0] = torch.nan
+    with pytest.warns(CheckpointWarning, match=r"NaN in 0\.weight"):
+        assert manager.save(2, state).has_nan
+    with pytest.warns(CheckpointWarning, match="using step 1"):
+        assert manager.restore(state).step == 1
+    assert not state["model"][0].weight.to_local().isnan().any()
+
+
+def test_nan_in_one_ranks_shard_flags_the_checkpoint_for_all(run):
+    on_ranks(2, nan_on_one_rank, run)
+
+
+def keep_factored_state(rank, run):
+    manager, state, resumed = CheckpointManager(run), build("fsdp", 0), build("fsdp", 1)
+    weight = state["model"][0].weight
+    kept = state["optimizer"].state[weight] = {
+        "step": torch.tensor(1.0),
+        "rows": distribute_tensor(torch.rand(8, 1), weight.device_mesh, [Shard(0)]),
+        "columns": distribute_tensor(torch.rand(1, 4), weight.device_mesh, [Replicate()]),
+        "codebook": torch.ones(3, 7),
+    }
+    manager.save(2, state)
+    manager.restore(resumed)
+    restored = resumed["optimizer"].state[resumed["model"][0].weight]
+    assert_same(restored["codebook"], kept["codebook"])
+    for key in ("rows", "columns"):
+        assert restored[key].placements == kept[key].placements
+        assert_same(restored[key].full_tensor(), kept[key].full_tensor())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_sharded_optimizer_state_of_another_shape_than_its_parameter(run, size):
+    on_ranks(size, keep_factored_state, run)
+    assert (run / "step-00000002" / "model.safetensors").exists() == (size == 1)

@@ -247,7 +247,9 @@ def _shard_like(placer: Placer, value: Any, parameter: Tensor) -> Any:
         return {key: each if key == "step" else _shard_like(placer, each, parameter) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_shard_like(placer, each, parameter) for each in value)
-    return placer.shard(value, parameter)
+    # A tensor of an unrelated shape, such as a codebook, is no part of the parameter's layout.
+    sizes = zip(getattr(value, "shape", ()), parameter.shape, strict=False)
+    return placer.shard(value, parameter) if all(size in (1, whole) for size, whole in sizes) else value
 
 
 def _undo_casts(loaded: Any, saved: Any) -> Any:

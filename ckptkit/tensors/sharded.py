@@ -63,7 +63,7 @@ def from_local(local: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
 
 
 def _placements(like: Any, shape: Sequence[int] | None) -> list[Any]:
-    """A tensor that is reduced along a dimension, as Adafactor's statistics are, is whole along it."""
+    """A tensor that is reduced along a dimension, as factored optimizer statistics are, is whole along it."""
     replicate = sys.modules["torch.distributed.tensor"].Replicate
     return [
         replicate() if shape and hasattr(each, "dim") and shape[each.dim] != like.shape[each.dim] else each
