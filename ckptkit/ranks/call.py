@@ -116,6 +116,9 @@ class _StoreCall(Call):
     def _key(self, kind: str, rank: int) -> str:
         return f"{self._nonce}/{self._round}/{kind}/{rank}"
 
+    def _replied_key(self, number: int) -> str:
+        return f"{self._nonce}/{number}/replied"
+
     def _beat_key(self, rank: int) -> str:
         return f"{self._nonce}/beat/{rank}"
 
@@ -165,7 +168,7 @@ class LeaderCall(_StoreCall):
         self._mailbox.put({_OPEN: nonce})
         if stale is not None:  # a rank 0 died with its call open; send on whoever joined that one
             self._nonce = stale
-            self._mailbox.put({self._key("reply", rank): {"superseded": True} for rank in range(1, self.size)})
+            self._post_replies([{"superseded": True}] * self.size)
         self._nonce = nonce
 
     def _collect(self) -> tuple[list[Any], dict[int, Failure]]:
@@ -186,8 +189,13 @@ class LeaderCall(_StoreCall):
     def _reply(self, envelopes: Sequence[Any]) -> None:
         if self._round == 0:
             self._mailbox.delete(_OPEN)  # first, so that no rank can join this call twice
-        self._mailbox.put({self._key("reply", rank): envelopes[rank] for rank in range(1, self.size)})
+        self._post_replies(envelopes)
         self._round, self._has_reported = self._round + 1, False
+
+    def _post_replies(self, envelopes: Sequence[Any]) -> None:
+        self._mailbox.put({self._key("reply", rank): envelopes[rank] for rank in range(1, self.size)})
+        # Ranks wait for this key: a reply that was read and deleted while the batch was being set can come back.
+        self._mailbox.put({self._replied_key(self._round): True})
 
     def _finish(self, error: BaseException | None) -> RankError | None:
         if isinstance(error, StoreLostError):
@@ -207,8 +215,10 @@ class LeaderCall(_StoreCall):
             self._reply([{"error": failure, "listening": self._listening}] * self.size)
         with suppress(StoreLostError):  # the verdict stands
             # This process may host the store, and must not exit before the others have their reply.
-            if self._listening:
-                self._mailbox.wait([f"{self._nonce}/over"], min(self._timeout, _LONGEST_FAREWELL))
+            farewell = min(self._timeout, _LONGEST_FAREWELL)
+            is_over = self._listening and self._mailbox.wait([f"{self._nonce}/over"], farewell)
+            if is_over and self._listening == self.size - 1:  # otherwise a late rank still needs its verdict
+                self._mailbox.delete(*map(self._replied_key, range(self._round)))
             self._mailbox.delete(f"{self._nonce}/over", f"{self._nonce}/done", self._beat_key(0))
         return error if isinstance(error, RankError) else failure and failures.as_error(failure)
 
@@ -225,7 +235,7 @@ class FollowerCall(_StoreCall):
     def scatter(self, replies: Sequence[Any]) -> Any:
         while True:
             reply_key = self._key("reply", self.rank)
-            self._await_leader(reply_key)
+            self._await_leader(self._replied_key(self._round))
             (envelope,) = self._mailbox.get([reply_key])
             self._mailbox.delete(reply_key, self._key("report", self.rank))
             if "superseded" not in envelope:
