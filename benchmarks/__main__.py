@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import chart, large_state, many_ranks, many_things
+from benchmarks import chart, large_state, many_ranks, many_things, training
 from benchmarks.harness import Results
 
 SUITES = {
@@ -16,6 +16,10 @@ SUITES = {
     "verify": large_state.verifying,
     "small-tensors": many_things.small_tensors,
     "many-checkpoints": many_things.many_checkpoints,
+    "stall": training.stall,
+    "background-memory": training.background_memory,
+    "step-cost": training.step_cost,
+    "whole-run": training.whole_run,
     "fsdp2": many_ranks.fsdp2,
     "coordination": many_ranks.coordination,
 }

@@ -37,7 +37,7 @@ class Results:
         medians = {name: statistics.median(times) for name, times in samples.items()}
         print(f"\n{title}")
         for name, times in samples.items():
-            print(f"  {name:<34}{medians[name]:9.4f} s   ({min(times):.4f} to {max(times):.4f})", flush=True)
+            print(f"  {name:<34}{medians[name]:9.4g} s   ({min(times):.4g} to {max(times):.4g})", flush=True)
         return medians
 
     def target(self, what: str, value: float, *, at_most: float | None = None, at_least: float = 0) -> None:
@@ -135,15 +135,16 @@ RAW_MODES = {
 }
 
 
+def resident_memory(key: str = "VmRSS") -> float:
+    """In MiB."""
+    match = re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())
+    assert match
+    return int(match[1]) / 1024
+
+
 def extra_memory(work: Callable[[], object]) -> float:
     """By how many MiB the peak resident size rose above the size at the start."""
-
-    def status(key: str) -> int:
-        match = re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())
-        assert match
-        return int(match[1])
-
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status("VmRSS")
+    before = resident_memory()
     work()
-    return (status("VmHWM") - before) / 1024
+    return resident_memory("VmHWM") - before

@@ -146,7 +146,7 @@ def _written(rank: int) -> dict[str, Any]:
 
 
 def _simulate(size: int) -> tuple[float, int]:
-    """A save's two rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
+    """A save's three rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
 
     One thread plays all ranks but the first, in turn: a thousand threads would mostly fight over the GIL.
     """
@@ -164,6 +164,7 @@ def _simulate(size: int) -> tuple[float, int]:
         with calls[0] as call:
             division = divide(call, Captured(weights_entry="model"), call.gather(outlines[0]))
             call.scatter(division.assignments)
+            call.agree()
             data = manifest.dump(build_manifest(1, {}, "model", division.shards, call.gather(written[0])))
             assert manifest.parse(data).world_size == size
             call.broadcast("committed")
@@ -174,6 +175,9 @@ def _simulate(size: int) -> tuple[float, int]:
             call.gather(outlines[call.rank])
         for call in calls[1:]:
             assert call.scatter([])["own"]
+            call.gather(None)
+        for call in calls[1:]:
+            call.broadcast(None)
             call.gather(written[call.rank])
         for call in calls[1:]:
             with call:

@@ -2,6 +2,7 @@
 
 save, load           torch.save and torch.load, made safe
 CheckpointManager    a directory of rolling checkpoints, kept by Last, Every and Best
+ResumableLoader      a DataLoader that resumes at the next batch
 load_weights         only the weights, from a run, a checkpoint or a file
 verify               check checkpoints without loading them
 """
@@ -16,6 +17,7 @@ from ckptkit.errors import (
     CorruptCheckpointError,
     DirectoryInUseError,
     NoCheckpointError,
+    Preempted,
     RankError,
     StateMismatchError,
     UnsupportedStateError,
@@ -26,6 +28,7 @@ if _typing.TYPE_CHECKING:
     from ckptkit.catalog.records import Checkpoint
     from ckptkit.catalog.rules import Best, Every, Last
     from ckptkit.dropin import load, save
+    from ckptkit.loader import ResumableLoader
     from ckptkit.manager import CheckpointManager
     from ckptkit.state.walk import PerRank
     from ckptkit.weights import load_weights
@@ -42,7 +45,9 @@ __all__ = [
     "Last",
     "NoCheckpointError",
     "PerRank",
+    "Preempted",
     "RankError",
+    "ResumableLoader",
     "StateMismatchError",
     "UnsupportedStateError",
     "load",
@@ -59,6 +64,7 @@ _LAZY = {
     "Every": "catalog.rules",
     "Last": "catalog.rules",
     "PerRank": "state.walk",
+    "ResumableLoader": "loader",
     "load": "dropin",
     "load_weights": "weights",
     "save": "dropin",

@@ -39,6 +39,10 @@ class RankError(CheckpointError):
     """A call failed on the ranks that it names. It is also an instance of the error that one process would get."""
 
 
+class Preempted(SystemExit):
+    """`steps` has saved and stopped for a signal. Its `code` is 128 plus the signal's number."""
+
+
 class CheckpointWarning(UserWarning):
     """A fallback, or something else that went on but deserves a look. Also logged on "ckptkit"."""
 

@@ -1,31 +1,40 @@
-"""CheckpointManager: a save and a restore, each from top to bottom."""
+"""CheckpointManager: a run directory's public face, and a restore from top to bottom."""
 
-import numbers
+import threading
 import time
-from collections.abc import Iterable, Mapping, MutableMapping
-from datetime import datetime
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 
-from ckptkit.catalog import commit, names
+from ckptkit.background import Background
+from ckptkit.catalog import names
 from ckptkit.catalog.choice import Choice, choose, read_one
 from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.rules import Best, Last, Rule, as_rules, best_of, whole_number
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import CheckpointError, NoCheckpointError, logger, some, warn
+from ckptkit.loop import Loop, Schedule
+from ckptkit.progress import Meter, size_text
 from ckptkit.ranks import Call, Ranks
+from ckptkit.saving import Save, as_metrics
 from ckptkit.snapshot import together
 from ckptkit.snapshot.apply import plan_restore, resizing_notes
-from ckptkit.snapshot.division import divide, outline
 from ckptkit.snapshot.read import Contents, read_checkpoint
-from ckptkit.snapshot.write import Snapshot, build_manifest
 from ckptkit.state.capture import capture, check_state
 from ckptkit.state.decode import Decoder, MapLocation
 from ckptkit.storage import PathLike, locate
+from ckptkit.tensors import cuda, host
+from ckptkit.tensors.staging import Staging
 
 _KEEP_THREE = Last(3)
+
+_Steps = Generator[int, None, None]
 
 
 class CheckpointManager:
@@ -35,6 +44,7 @@ class CheckpointManager:
     weights: the entry of the state that becomes `model.safetensors`.
     group: the ranks that save together; by default all, if torch.distributed is in use. Each makes every call.
     timeout: seconds to wait for a rank that makes no progress.
+    progress: whether rank 0 shows a bar during a long save or restore; by default, on a terminal.
     """
 
     def __init__(
@@ -45,18 +55,30 @@ class CheckpointManager:
         weights: str | None = "model",
         group: Any = None,
         timeout: float = 600.0,
+        progress: bool | None = None,
     ) -> None:
         if not isinstance(weights, str | None):
             raise TypeError(f"weights must be the name of an entry of the state, not a {type(weights).__name__}")
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        if not isinstance(progress, bool | None):
+            raise TypeError(f"progress must be True, False or None, not {progress!r}")
         self._ranks = Ranks(group, timeout)
         self._run = Run(*locate(directory))
         self._rules = as_rules(keep)
         self._weights = weights
         self._writer = RunWriter(self._run, self._rules)
         self._partly_restored = False
-        self._metrics_to_expect = {rule.metric for rule in self._rules or () if isinstance(rule, Best)}
+        self._progress = progress
+        self._calling = threading.RLock()
+        self._background = Background()
+        self._staging = Staging()
+        self._has_lacked_memory = False
+        self._restored: Checkpoint | None = None
+        """Where `steps` goes on from, until a save makes the newest checkpoint the right one."""
+        self._trained_since_restore = False
+        self._loop: Loop | None = None
+        self._iterator: Callable[[], _Steps | None] = lambda: None
 
     def save(
         self,
@@ -67,46 +89,73 @@ class CheckpointManager:
         weights_only: bool = False,
     ) -> Checkpoint:
         """Write a checkpoint that survives a power cut, and only then prune older ones."""
-        started = time.monotonic()
-        storage = self._run.storage
-        with self._writer.turn, self._ranks.call("save") as call:
-            step, numeric_metrics = whole_number(step, "step", 0), _as_metrics(metrics)
-            self._check_can_save(state, weights_only)
-            captured = capture(state, self._weights, weights_only=weights_only, alone=call.size == 1)
-            request = f"step {step}{' weights-only' if weights_only else ''} with weights {captured.weights_entry!r}"
-            reports = call.gather([request, outline(captured, alone=call.size == 1)])
+        with self._turn():
+            started, waited = time.monotonic(), self._background.seconds_waited()
+            with self._ranks.call("save") as call:
+                numbers, save = as_metrics(metrics), self._begin_save(call, step, state, weights_only)
+                with self._meter(call, f"Saving step {save.step}") as meter:
+                    checkpoint = save.finish(numbers, meter)
+            return self._after_save(call, save, checkpoint, started, waited + time.monotonic() - started)
 
-            orders = []
-            if call.is_leader:
-                call.require_same("what to save", [report[0] for report in reports])
-                division = divide(call, captured, [report[1] for report in reports])
-                claim = self._writer.prepare(step, division.size)
-                call.on_failure(claim.abandon)
-                claim.take()
-                orders = [[storage.split(claim.path)[1], assignment] for assignment in division.assignments]
-            name, assignment = call.scatter(orders)
+    def save_async(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        weights_only: bool = False,
+    ) -> Future[Checkpoint]:
+        """Copy the state and return; threads write it. One save is in flight at a time, and the next waits.
 
-            path = storage.join(self._run.path, name)
-            together.await_sight(call, self._run, storage.join(path, names.MARKER))
-            if not call.is_leader:
-                call.on_failure(lambda: commit.withdraw(storage, path))
-            written = call.gather(Snapshot(captured, assignment, call.rank).write(storage, path, call.progress))
+        A failure is raised by the future, else by the manager's next call. A script that ends waits for it.
+        """
 
-            verdict = None
-            if call.is_leader:
-                manifest = build_manifest(step, numeric_metrics, captured.weights_entry, division.shards, written)
-                together.await_files(call, self._run, path, manifest)
-                checkpoint = self._writer.commit(claim, manifest)
-                self._writer.prune(call.progress)
-                with_nan = list(dict.fromkeys(tensor for report in written for tensor in report["with_nan"]))
-                fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
-                verdict = [fields, self._warnings_about(checkpoint, with_nan)]
-            fields, messages = call.broadcast(verdict)
-        checkpoint = Checkpoint(**{**fields, "path": path, "created": datetime.fromisoformat(fields["created"])})
-        for message in messages:
-            warn(message)
-        logger.info("saved step %d: %.1f MB in %.2f s", step, checkpoint.size / 1e6, time.monotonic() - started)
-        return checkpoint
+        def finish() -> Checkpoint:
+            with open_call, meter:
+                checkpoint = save.finish(numbers, meter)
+            stall = waited + (copied if is_detached else time.monotonic()) - started
+            return self._after_save(call, save, checkpoint, started, stall)
+
+        def on_advance() -> None:
+            self._background.stop_if_aborted()
+            call.progress()
+
+        with self._turn():
+            started, waited = time.monotonic(), self._background.seconds_waited()
+            free_memory = host.free_memory()  # before any rank on this host takes its share
+            with ExitStack() as stack:
+                call = stack.enter_context(self._ranks.call("save"))
+                numbers, save = as_metrics(metrics), self._begin_save(call, step, state, weights_only)
+                is_detached = save.detach(self._staging, free_memory)
+                if not is_detached and not self._has_lacked_memory:
+                    self._has_lacked_memory = True
+                    warn("host memory cannot hold a copy of the state, so saves run in the foreground until it can")
+                meter = Meter(on_advance=on_advance) if is_detached else self._meter(call, f"Saving step {save.step}")
+                open_call, copied = stack.pop_all(), time.monotonic()
+            title = f"the background save of step {save.step} to {self._run.path}"
+            return self._background.start(title, finish, here=not is_detached)
+
+    def steps(
+        self, state: MutableMapping[str, Any], total: int, *, every: int | timedelta, background: bool = True
+    ) -> Iterator[int]:
+        """Restore, then yield the steps that remain of 1 to `total`, saving each after its body has run if it is due.
+
+        SIGTERM, SIGUSR1 or Ctrl-C lets the step finish, saves it and raises `Preempted`.
+        every: a number of steps, or a timedelta. The last step is always saved.
+        background: whether the saves before the last are `save_async`.
+        """
+        check_state(state)
+        loop = Loop(self, self._ranks, self._background, state, Schedule(every), background)
+        iterator = self._run_loop(loop, whole_number(total, "total", 0), self._iterator)
+        # Weakly, so that leaving the `for` statement ends the loop and puts the signal handlers back.
+        self._iterator = weakref.ref(iterator)
+        return iterator
+
+    def request_save(self, metrics: Mapping[str, Any] | None = None) -> None:
+        """In the body of `steps`: save this step when it ends, with these metrics."""
+        if self._loop is None:
+            raise CheckpointError("request_save() belongs in the body of steps(); elsewhere call save()")
+        self._loop.requested = (self._loop.requested or {}) | as_metrics(metrics)
 
     def restore(
         self,
@@ -121,9 +170,9 @@ class CheckpointManager:
         strict: raise if the checkpoint and the state differ in their keys; otherwise only warn.
         rng: also restore the global random number generators.
         """
-        started = time.monotonic()
         # Tensors made in inference mode could never be trained.
-        with self._writer.turn, torch.inference_mode(False), self._ranks.call("restore") as call:
+        with self._turn(), self._writer.turn, torch.inference_mode(False), self._ranks.call("restore") as call:
+            started = time.monotonic()
             check_state(state)
             choice = self._choose(call, step, state)
             if choice is None:
@@ -131,23 +180,30 @@ class CheckpointManager:
             checkpoint, manifest = choice.record.checkpoint, choice.record.manifest
             assert manifest is not None
             source = checkpoint.path + (" (a weights-only checkpoint)" if checkpoint.weights_only else "")
-            plan = plan_restore(state, choice.contents, manifest, call, strict=strict, rng=rng)
-            plan.check(source)
-            for message in plan.warnings(source):
-                warn(message)
-            call.agree()
+            with cuda.pinned_uploads():
+                plan = plan_restore(state, choice.contents, manifest, call, strict=strict, rng=rng)
+                plan.check(source)
+                for message in plan.warnings(source):
+                    warn(message)
+                call.agree()
 
-            self._partly_restored = True
-            plan.apply()
+                self._partly_restored = True
+                plan.apply()
             call.agree()
             self._partly_restored = False
         self._writer.note_restored(choice.record, fully_verified=call.size == 1)
-        logger.info("restored step %d from %s in %.2f s", checkpoint.step, source, time.monotonic() - started)
+        if self._loop is None:
+            self._restored, self._trained_since_restore = checkpoint, False
+        elif state.keys() == self._loop.state.keys():
+            self._restored, self._loop.rolled_back_to = checkpoint, checkpoint.step
+        if call.is_leader:
+            size, seconds = size_text(checkpoint.size), time.monotonic() - started
+            logger.info("restored step %d: %s in %.2f s, from %s", checkpoint.step, size, seconds, source)
         return checkpoint
 
     def load(self, step: int | Checkpoint | None = None, *, map_location: MapLocation = "cpu") -> dict[str, Any]:
         """What `restore` would use, as plain data: each object is its `state_dict()`."""
-        with self._writer.turn, torch.inference_mode(False), self._ranks.call("load") as call:
+        with self._turn(), self._writer.turn, torch.inference_mode(False), self._ranks.call("load") as call:
             choice = self._choose(call, step, None)
             if choice is None:
                 raise NoCheckpointError(f"there is no checkpoint in {self._run.path}")
@@ -160,6 +216,7 @@ class CheckpointManager:
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first, without those known to be damaged. It reads manifests, not contents."""
+        self.wait()
         records = self._run.records().values()
         for record in records:
             if record.error is not None:
@@ -171,9 +228,18 @@ class CheckpointManager:
         rule, newest_first = Best(metric, mode), self.checkpoints()[::-1]
         return next((newest_first[position] for position in best_of(dict(enumerate(newest_first)), rule)), None)
 
+    def wait(self) -> None:
+        """Wait for the save in flight, and raise its failure unless its future already has."""
+        self._background.wait()
+
     def close(self) -> None:
-        """Let another process write to the directory. This manager can still read."""
-        self._writer.close()
+        """Wait for the save in flight, and let another process write to the directory. This manager can still read."""
+        if iterator := self._iterator():
+            iterator.close()
+        if self._background.settle():
+            self._writer.close()
+            self._staging.release()
+            self.wait()
 
     def __enter__(self) -> "CheckpointManager":
         return self
@@ -184,7 +250,36 @@ class CheckpointManager:
     def __repr__(self) -> str:
         return f"CheckpointManager({self._run.path!r}, keep={self._rules and list(self._rules)})"
 
-    def _check_can_save(self, state: Mapping[str, Any], weights_only: bool) -> None:
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._calling:
+            self.wait()
+            yield
+
+    def _meter(self, call: Call, label: str) -> Meter:
+        return Meter(label, self._progress if call.is_leader else False, call.progress)
+
+    def _run_loop(self, loop: Loop, total: int, earlier: Callable[[], _Steps | None]) -> _Steps:
+        if iterator := earlier():
+            iterator.close()
+        self.wait()
+        start = self._restored
+        if start is None or self._trained_since_restore:
+            start = self.restore(loop.state, start)
+        step = start.step if start else 0
+        if step >= total:
+            return
+        with self._turn(), self._ranks.call("steps") as call:
+            self._begin_save(call, step + 1, loop.state, weights_only=False).rehearse()
+        self._loop, self._trained_since_restore = loop, True
+        try:
+            last = yield from loop.run(step, total)
+        finally:
+            self._loop = None
+        self._restored, self._trained_since_restore = last or self._restored, False
+
+    def _begin_save(self, call: Call, step: int, state: Mapping[str, Any], weights_only: bool) -> Save:
+        step = whole_number(step, "step", 0)
         self._writer.check_open()
         check_state(state)
         if self._partly_restored:
@@ -195,18 +290,17 @@ class CheckpointManager:
                 f"a weights-only save or rule needs the entry {self._weights!r}, and the state has "
                 f"{some([repr(name) for name in state]) or 'none'}: name the right one with weights="
             )
+        captured = capture(state, self._weights, weights_only=weights_only, alone=call.size == 1)
+        return Save(call, self._run, self._writer, step, captured)
 
-    def _warnings_about(self, checkpoint: Checkpoint, with_nan: list[str]) -> list[str]:
-        messages = []
-        if with_nan:
-            where = some(with_nan[:3])
-            messages.append(f"step {checkpoint.step} has NaN in {where}: it was saved, and a resume will skip it")
-        for metric in sorted(self._metrics_to_expect) if checkpoint.metrics else ():
-            self._metrics_to_expect.discard(metric)
-            if not self._writer.has_metric(metric):
-                given = some(list(checkpoint.metrics))
-                messages.append(f"a Best rule goes by {metric!r}, and no checkpoint has it yet: {given}")
-        return messages
+    def _after_save(self, call: Call, save: Save, checkpoint: Checkpoint, started: float, stall: float) -> Checkpoint:
+        self._restored = None
+        if call.is_leader:
+            size, seconds = size_text(checkpoint.size), time.monotonic() - started
+            logger.info("saved step %d: %s in %.2f s, with a stall of %.2f s", save.step, size, seconds, stall)
+        for message in save.warnings:
+            warn(message)
+        return checkpoint
 
     def _choose(
         self, call: Call, step: int | Checkpoint | None, target: Mapping[str, Any] | None
@@ -226,7 +320,8 @@ class CheckpointManager:
             return choose(run, read, step=number, on_damage=self._writer.note_damaged)
 
         def read(record: Record) -> Contents:
-            return read_checkpoint(storage, record, call, target=target)
+            with self._meter(call, f"Reading step {record.checkpoint.step}") as meter:
+                return read_checkpoint(storage, record, call, meter, target=target)
 
         requests = call.gather(slot.name if slot else "the newest" if number is None else f"step {number}")
         call.require_same("what to read", requests)
@@ -235,16 +330,3 @@ class CheckpointManager:
         for message in choice.warnings if choice else ():
             warn(message)
         return choice
-
-
-def _as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    if not isinstance(metrics, Mapping | None):
-        raise TypeError(f'metrics must be a dict such as {{"val_loss": 0.3}}, not a {type(metrics).__name__}')
-    converted: dict[str, float] = {}
-    for name, value in (metrics or {}).items():
-        is_array_of_one = hasattr(value, "item") and all(size == 1 for size in getattr(value, "shape", ()))
-        number = value.item() if is_array_of_one else value
-        if not isinstance(name, str) or not isinstance(number, numbers.Real):
-            raise TypeError(f"metrics map names to single real numbers, and {name!r} is {value!r:.80}")
-        converted[str(name)] = int(number) if isinstance(number, int) and abs(number) < 2**63 else float(number)
-    return converted

@@ -14,6 +14,7 @@ from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
 from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, some, warn
 from ckptkit.formats import tree
+from ckptkit.progress import Meter
 from ckptkit.ranks import Call
 from ckptkit.snapshot.apply import resizing_notes
 from ckptkit.snapshot.read import Contents, read_checkpoint, tensor_strides, weights_tree
@@ -22,6 +23,7 @@ from ckptkit.state.devices import Placer
 from ckptkit.state.match import match
 from ckptkit.state.walk import is_stateful
 from ckptkit.storage import PathLike, Storage, locate
+from ckptkit.tensors import cuda
 from ckptkit.tensors.read import Parts
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
@@ -52,7 +54,8 @@ def load_weights(
             plan.check(path)
             for message in plan.warnings(path, conversions=False):
                 warn(message)
-            plan.apply()
+            with cuda.pinned_uploads():
+                plan.apply()
     return weights
 
 
@@ -60,7 +63,7 @@ def _read_directory(storage: Storage, path: str) -> Contents:
     def read(record: Record) -> Contents:
         if not any(file.role == "weights" for file in record.files):
             raise NoCheckpointError(f"{record.path} was saved without a weights entry")
-        return read_checkpoint(storage, record, Call(), weights_only=True)
+        return read_checkpoint(storage, record, Call(), Meter(), weights_only=True)
 
     if is_checkpoint_directory(storage, path):
         choice = read_one(storage, path, read)

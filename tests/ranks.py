@@ -18,10 +18,16 @@ _PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tens
 NO_NAME_LOOKUPS = {"RES_OPTIONS": "attempts:0"}
 
 
-def on_ranks(size, function, *arguments, hosted_by_rank_0=False):
-    """Each rank's result; None for one that died. A rank's exception fails the test."""
+def fork_server():
+    """Its processes start at once, since it has already imported torch."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+def on_ranks(size, function, *arguments, hosted_by_rank_0=False):
+    """Each rank's result; None for one that died. A rank's exception fails the test."""
+    context = fork_server()
     rendezvous = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     pipes = [context.Pipe(duplex=False) for _ in range(size)]
     processes = [

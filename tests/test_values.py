@@ -135,13 +135,13 @@ STATES = st.recursive(
 )
 
 
-@given(weights=STATES, other=STATES)
+@given(weights=STATES, other=STATES, background=st.booleans())
 @settings(max_examples=200)
 @pytest.mark.filterwarnings("ignore:.*has NaN:ckptkit.CheckpointWarning")
-def test_any_state_round_trips(weights, other):
+def test_any_state_round_trips(weights, other, background):
     state = {"other": other, "model": weights}
     with tempfile.TemporaryDirectory() as directory, CheckpointManager(directory) as manager:
-        checkpoint = manager.save(1, state)
+        checkpoint = manager.save_async(1, state).result() if background else manager.save(1, state)
         assert_same(manager.load(), state)
         target = manager.load()
         manager.restore(target)

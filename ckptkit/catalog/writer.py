@@ -38,6 +38,7 @@ class RunWriter:
         self._proven_damaged: set[Slot] = set()
         self._lowest_step: int | None = None
         self._anchor: Slot | None = None
+        self._metrics_to_expect = {rule.metric for rule in rules or () if isinstance(rule, Best)}
 
     def check_open(self) -> None:
         if self._closed_because:
@@ -113,8 +114,11 @@ class RunWriter:
             self._remove(removal)
             progress()
 
-    def has_metric(self, name: str) -> bool:
-        return any(name in checkpoint.metrics for checkpoint in self._usable.values() if checkpoint)
+    def metrics_never_given(self) -> list[str]:
+        """Those that a Best rule goes by and no checkpoint has. Only the first call looks."""
+        expected, self._metrics_to_expect = self._metrics_to_expect, set()
+        checkpoints = list(filter(None, self._usable.values())) if expected else []
+        return sorted(name for name in expected if not any(name in each.metrics for each in checkpoints))
 
     def _take_lock(self) -> None:
         storage, path = self._run.storage, self._run.path

@@ -9,6 +9,7 @@ import click
 
 from ckptkit.audit import Item, Report
 from ckptkit.formats.manifest import metrics_to_json
+from ckptkit.progress import size_text
 
 _COLOURS = {"ok": "green", "damaged": "red", "unreadable": "red"}
 
@@ -58,14 +59,7 @@ def _details(item: Item, name: str) -> str:
     if item.note or not item.checkpoint:
         return item.note
     kind = "weights only" if item.checkpoint.weights_only else "full"
-    return f"{kind}, {_size(item.checkpoint.size)}" + (", has NaN" if item.checkpoint.has_nan else "")
-
-
-def _size(count: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+    return f"{kind}, {size_text(item.checkpoint.size)}" + (", has NaN" if item.checkpoint.has_nan else "")
 
 
 def _conclusion(report: Report) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ckptkit.ranks.call import Call, FollowerCall, LeaderCall
+from ckptkit.ranks.lockstep import Lockstep, StoreLockstep
 from ckptkit.ranks.mailbox import Mailbox
 
 __all__ = ["Call", "Ranks", "open_call"]
@@ -31,6 +32,12 @@ class Ranks:
         if self._mailbox is None or self._mailbox.origin is not store:
             self._mailbox = Mailbox(store, self._timeout)
         return open_call(self._mailbox, name, dist.get_rank(group), members, self._timeout)
+
+    def lockstep(self, call: Call, nonce: str) -> Lockstep:
+        """For the ranks of a call that gave them all this nonce."""
+        if call.size == 1 or self._mailbox is None:
+            return Lockstep()
+        return StoreLockstep(self._mailbox, nonce, call.rank, call.members, self._timeout)
 
 
 def open_call(mailbox: Mailbox, name: str, rank: int, members: list[int], timeout: float) -> Call:

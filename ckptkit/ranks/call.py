@@ -5,6 +5,7 @@ place of that rank's next message, and ends the call with the same RankError eve
 
 Rank 0 opens a call by posting a fresh nonce, which all its other keys contain. So no rank counts
 calls, and neither a call that only some ranks made nor keys from before a restart can confuse the next.
+After its first round a call may go on in the background, beside later ones.
 """
 
 import os
@@ -111,7 +112,7 @@ class _StoreCall(Call):
         raise NotImplementedError
 
     def _store_lost(self) -> RankError:
-        return RankError(f"rank {self.members[0]} or the job's store is gone: the store does not answer")
+        return failures.store_lost(self.members[0])
 
     def _key(self, kind: str, rank: int) -> str:
         return f"{self._nonce}/{self._round}/{kind}/{rank}"

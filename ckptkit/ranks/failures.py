@@ -51,6 +51,10 @@ def combine(by_rank: Mapping[int, Failure]) -> Failure:
     return by_rank[min(by_rank)]._replace(message=some(lines, 4, "\n"))
 
 
+def store_lost(leader: int) -> RankError:
+    return RankError(f"rank {leader} or the job's store is gone: the store does not answer")
+
+
 def as_error(failure: Failure) -> RankError:
     error: Any = _error_class(failure.kind)(failure.message)
     if failure.errno is not None:

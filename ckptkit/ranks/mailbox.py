@@ -98,6 +98,8 @@ class Mailbox:
 
         with self._reaching_store():
             client = self._waiting_client
+            if client is self.origin:  # the training uses it too, so it must not be blocked
+                return self._poll(keys, started + seconds)
             if threading.current_thread() is not threading.main_thread():
                 block()
             else:
@@ -111,6 +113,14 @@ class Mailbox:
             if failures and time.monotonic() - started < seconds / 2:
                 raise failures[0]
         return not failures
+
+    def _poll(self, keys: Sequence[str], deadline: float) -> bool:
+        pause = 0.0002
+        while not self._client.check([_key(key) for key in keys]):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(pause := min(2 * pause, 0.02))
+        return True
 
     def _connect(self) -> Any:
         try:

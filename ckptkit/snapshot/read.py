@@ -13,6 +13,7 @@ from ckptkit.errors import DamageError, Problem, some
 from ckptkit.formats import tree
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.tree import Node
+from ckptkit.progress import Meter
 from ckptkit.ranks import Call
 from ckptkit.state.decode import Decoder
 from ckptkit.state.targets import needed_boxes
@@ -35,7 +36,13 @@ class Contents:
 
 
 def read_checkpoint(
-    storage: Storage, record: Record, call: Call, *, target: Mapping[str, Any] | None = None, weights_only: bool = False
+    storage: Storage,
+    record: Record,
+    call: Call,
+    meter: Meter,
+    *,
+    target: Mapping[str, Any] | None = None,
+    weights_only: bool = False,
 ) -> Contents:
     """The entries that `target` has, or all. Raises DamageError.
 
@@ -55,7 +62,7 @@ def read_checkpoint(
     first_batch = with_trees + remaining[:_MAX_OPEN_FILES]
 
     def read(files: list[CheckedFile]) -> None:
-        reader.read(files, every_block=call.size == 1, progress=call.progress)
+        reader.read(files, every_block=call.size == 1, meter=meter)
 
     with open_files(storage, record, first_batch) as files:
         entries, rng = _read_trees(files, own_rank)

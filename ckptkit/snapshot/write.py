@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import astuple
 from datetime import datetime, timezone
 from typing import Any
@@ -16,6 +16,7 @@ from ckptkit.errors import FormatError, UnsupportedStateError
 from ckptkit.formats import checksums, tree
 from ckptkit.formats.manifest import FileRecord, Manifest, Role
 from ckptkit.formats.shards import ShardGroup
+from ckptkit.progress import Meter
 from ckptkit.snapshot.division import Assignment, role_of
 from ckptkit.state.capture import RNG_PATH, Captured
 from ckptkit.state.table import Spread
@@ -45,9 +46,10 @@ class Snapshot:
                 f"the state has too much that is not a tensor ({error}): keep bulk data in tensors or arrays"
             ) from None
 
-    def write(self, storage: Storage, directory: str, progress: Callable[[], None]) -> Written:
+    def write(self, storage: Storage, directory: str, meter: Meter) -> Written:
+        meter.expect(sum(file.size for _, _, file in self._tensor_files.values()))
         files = [
-            FileRecord(name, role, file.size, file.write(storage, storage.join(directory, name), progress), rank)
+            FileRecord(name, role, file.size, file.write(storage, storage.join(directory, name), meter), rank)
             for name, (role, rank, file) in self._tensor_files.items()
         ]
         for name, (role, rank, text) in self._texts.items():

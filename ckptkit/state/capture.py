@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptkit.formats.tree import Node
-from ckptkit.state import modules, optimizers, parallelism, rng
+from ckptkit.state import loaders, modules, optimizers, parallelism, rng
 from ckptkit.state.encode import Encoder
 from ckptkit.state.table import Listed, Spread
 from ckptkit.state.walk import Path, PerRank, is_stateful, show
@@ -72,6 +72,7 @@ class _ObjectEncoder:
         self._inside_object = False
 
     def _encode(self, value: Any, path: Path) -> Node | None:
+        loaders.refuse_bare(value, path)
         # An object inside another's state_dict() must come back as an object, not as its state.
         if self._inside_object or not (isinstance(value, PerRank) or is_stateful(value)):
             return None
@@ -98,7 +99,7 @@ class _ObjectEncoder:
             partition = Partition(node["map"]["state"], own.get("pairs", []), parallelism.held_here(value))
             self.partitions[show(path)] = partition
             return node, about
-        state = value.state_dict()
+        state = loaders.state_dict_of(value)
         if isinstance(value, nn.Module) and modules.has_named_keys(state):
             return modules.encode_module(self.encoder, value, state, path), {"kind": "module"}
         if isinstance(value, Optimizer) and optimizers.is_optimizer_state(state):

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from ckptkit.state.rng import accelerator_in_use
 from ckptkit.state.walk import NAMESPACES, SCALARS, children
 from ckptkit.tensors.read import Parts
-from ckptkit.tensors.sharded import from_local, is_dtensor, local_box
+from ckptkit.tensors.sharded import from_local, host_twin, is_dtensor, local_box
 
 
 class Placer:
@@ -47,17 +47,22 @@ class Placer:
             (vars(saved) if isinstance(saved, NAMESPACES) else saved)[key] = placed
         return saved
 
-    def shard(self, saved: Any, like: Any) -> Any:
-        """This rank's part of `saved`, as a DTensor laid out like `like`. What can't be one comes back as it is."""
+    def shard(self, saved: Any, like: Any, *, on_host: bool = False) -> Any:
+        """This rank's part of `saved`, as a DTensor laid out like `like`. What can't be one comes back as it is.
+
+        `on_host` is for a receiver that copies it to the device by itself.
+        """
         is_whole = isinstance(saved, Tensor) and not is_lazy(saved) and not is_dtensor(saved)
         if not is_whole or saved.dim() != like.dim() or like.is_meta:
             return saved
         if saved.is_meta and saved.shape != like.shape:
             return saved  # read for a target of another shape, which matching reports
-        key = (id(saved), id(like.device_mesh), like.placements)
+        on_host = on_host and saved.shape == like.shape
+        key = (id(saved), id(like.device_mesh), like.placements, on_host)
         if key not in self._shards:  # tied tensors stay tied
             local = self._parts.box_of(saved, local_box(like, saved.shape))
-            self._shards[key] = saved, from_local(local.to(like.device), like, saved.shape)
+            made = host_twin(local, like) if on_host else from_local(local.to(device=like.device), like, saved.shape)
+            self._shards[key] = saved, made
         return self._shards[key][1]
 
     def _device_for(self, tensor: Tensor, like: Any, default: torch.device | None) -> torch.device:
@@ -73,7 +78,7 @@ class Placer:
             return tensor
         key = (id(tensor), device)
         if key not in self._moved:  # tied tensors stay tied
-            moved = tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+            moved = tensor.detach().to(device=device).requires_grad_(tensor.requires_grad)
             is_parameter = type(tensor) is nn.Parameter
             self._moved[key] = tensor, nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
         return self._moved[key][1]

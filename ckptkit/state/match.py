@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ckptkit.state import rng
+from ckptkit.state import loaders, rng
 from ckptkit.state.devices import Placer
 from ckptkit.state.objects import describe, plan_object
 from ckptkit.state.optimizers import ParameterNames, is_optimizer_state
@@ -83,6 +83,7 @@ class _Matcher:
         if is_stateful(live):
             plan_object(self.plan, self._placer, self._names, live, saved, path)
             return live
+        loaders.refuse_bare(live, path)
         if is_optimizer_state(live):
             self.plan.conflict(
                 f"{show(path)} is an optimizer's state_dict(), a copy: filling it would restore nothing. "
@@ -130,7 +131,7 @@ class _Matcher:
         if live.shape != saved.shape and (fixed or not (any_shape or live.numel() == 0)):
             self.plan.misshapen(show(path), saved.shape, live.shape)
             return live
-        saved = self._placer.shard(saved, live) if is_dtensor(live) else saved
+        saved = self._placer.shard(saved, live, on_host=fixed) if is_dtensor(live) else saved
         alike = live.shape == saved.shape and live.layout == saved.layout and not live.is_meta
         if not fixed and not (alike and live.dtype == saved.dtype and _is_fillable(live)):
             return self._placer.place(saved, live)

@@ -77,7 +77,7 @@ def plan_module(
             incoming[key] = saved[saved_key]
             _compare(plan, f"{label}.{saved_key}", live[key], incoming[key], _resizes_itself(names, key))
             if is_dtensor(live[key]):
-                incoming[key] = placer.shard(incoming[key], live[key])
+                incoming[key] = placer.shard(incoming[key], live[key], on_host=True)
             elif address := _address(live[key]):
                 twin = tied.setdefault((address, live[key].shape, live[key].stride()), saved_key)
                 if not _same_values(saved[twin], saved[saved_key]):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ckptkit.state import modules, optimizers, parallelism
+from ckptkit.state import loaders, modules, optimizers, parallelism
 from ckptkit.state.devices import Placer
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import Path, SavedObject, leaves, show
@@ -34,7 +34,7 @@ def plan_object(
     else:
         if any(isinstance(leaf, Tensor) for _, leaf in leaves(state)):
             state = placer.place(state, _present_state(live))
-        plan.add(Stage.OTHERS, path, lambda: live.load_state_dict(state))
+        plan.add(Stage.OTHERS, path, lambda: loaders.load_into(live, state))
 
 
 def describe(saved: Any) -> str:
@@ -55,5 +55,5 @@ def _is_another_kind(live: Any, state: Any, about: dict[str, Any]) -> bool:
 
 def _present_state(live: Any) -> Any:
     with suppress(Exception):  # only a guide, and some objects have no state to give before their first use
-        return live.state_dict()
+        return loaders.state_dict_of(live)
     return None

@@ -147,6 +147,8 @@ def plan_optimizer(
     def load() -> None:
         if parallelism.is_zero(optimizer):
             cast(Any, optimizer).optim.state.clear()  # its own load only adds, which would spoil a roll-back
+        elif type(optimizer).load_state_dict is Optimizer.load_state_dict:
+            optimizer.state.clear()  # first, or a roll-back would need the device's memory twice
         optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
         for parameter, original in exact:
             if parameter in optimizer.state:
@@ -249,7 +251,8 @@ def _shard_like(placer: Placer, value: Any, parameter: Tensor) -> Any:
         return type(value)(_shard_like(placer, each, parameter) for each in value)
     # A tensor of an unrelated shape, such as a codebook, is no part of the parameter's layout.
     sizes = zip(getattr(value, "shape", ()), parameter.shape, strict=False)
-    return placer.shard(value, parameter) if all(size in (1, whole) for size, whole in sizes) else value
+    is_related = all(size in (1, whole) for size, whole in sizes)
+    return placer.shard(value, parameter, on_host=True) if is_related else value
 
 
 def _undo_casts(loaded: Any, saved: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import json
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -70,9 +71,7 @@ def rebuild(kind: str, state: Any) -> Any:
     return generator
 
 
-def branch(generator: Any, salt: str) -> None:
-    """Put a generator on a new stream that depends on its state and on `salt`."""
-    seed = _seed_from(state_of(generator), salt)
+def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):
@@ -81,15 +80,38 @@ def branch(generator: Any, salt: str) -> None:
         set_state(generator, _BIT_GENERATORS[state_of(generator)["bit_generator"]](seed).state)
 
 
+@contextmanager
+def seeded(seed: int, others: Sequence[Any] = ()) -> Iterator[None]:
+    """Seed the host's global generators and `others` for this block, and put them back after it."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    generators = [(each, state_of(each)) for each in (torch.default_generator, *others)]
+    try:
+        random.seed(seed)
+        np.random.seed(divmod(seed, 2**32))  # high word first: in Python's order, both would give the same numbers
+        for index, (generator, _) in enumerate(generators):
+            reseed(generator, (seed + index) % 2**64)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in generators:
+            set_state(generator, state)
+
+
+def branch(generator: Any, salt: str) -> None:
+    """Put a generator on a new stream that depends on its state and on `salt`."""
+    reseed(generator, seed_from(state_of(generator), salt))
+
+
 def branch_globals(saved: dict[str, Any], salt: str) -> None:
     """The same for all the global generators, from their saved states."""
-    seed = _seed_from([saved["python"], saved["numpy"], saved["torch"]], salt)
+    seed = seed_from([saved["python"], saved["numpy"], saved["torch"]], salt)
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
     torch.manual_seed(seed)  # for accelerators too, deferred until they are first used
 
 
-def _seed_from(state: Any, salt: str) -> int:
+def seed_from(state: Any, salt: str) -> int:
     text = json.dumps([salt, state], default=lambda array: array.tolist())
     return xxhash.xxh3_64_intdigest(text.encode())
 

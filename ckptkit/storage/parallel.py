@@ -75,8 +75,13 @@ class Crew:
             raise self.error
 
 
-def for_each(items: Sequence[T], work: Callable[[T, memoryview], None], buffer_size: int) -> None:
-    """Call `work(item, buffer)` for every item. Each thread reuses one aligned buffer."""
+def for_each(
+    items: Sequence[T],
+    work: Callable[[T, memoryview], None],
+    buffer_size: int,
+    new_buffer: Callable[[int], memoryview] = aligned_buffer,
+) -> None:
+    """Call `work(item, buffer)` for every item. Each thread reuses one buffer."""
     remaining = iter(range(len(items)))
     taking = threading.Lock()
 
@@ -87,7 +92,7 @@ def for_each(items: Sequence[T], work: Callable[[T, memoryview], None], buffer_s
                 index = next(remaining, None)
             if index is None:
                 return
-            buffer = aligned_buffer(buffer_size) if buffer is None else buffer
+            buffer = new_buffer(buffer_size) if buffer is None else buffer
             work(items[index], buffer)
 
     with Crew() as crew:

@@ -18,6 +18,7 @@ DIRECT_ALIGNMENT = 4096
 HUGE_PAGE = 2 << 20
 
 _SYNC_FILE_RANGE_WRITE = 2
+_MADV_WIPEONFORK = 18
 _INT, _LONG, _POINTER = ctypes.c_int, ctypes.c_int64, ctypes.c_void_p
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" and sys.maxsize > 2**32 else None
 _seek_lock = threading.Lock()
@@ -103,6 +104,12 @@ def prefer_huge_pages(address: int, size: int) -> None:
     if _madvise and hasattr(mmap, "MADV_HUGEPAGE"):
         start = address - address % mmap.PAGESIZE
         _madvise(start, address + size - start, mmap.MADV_HUGEPAGE)
+
+
+def keep_from_children(buffer: memoryview) -> None:
+    """Otherwise, after a loader has forked its workers, refilling the buffer would copy every page of it."""
+    if _madvise:
+        _madvise(address_of(buffer), len(buffer), _MADV_WIPEONFORK)
 
 
 def address_of(buffer: memoryview) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ckptkit.errors import CheckpointError
 from ckptkit.formats.shards import Box
 from ckptkit.storage import system
+from ckptkit.tensors import cuda
 
 DTYPES = {
     "F64": torch.float64,
@@ -82,9 +83,13 @@ class TensorBytes:
     def copy_to(self, buffer: memoryview, start: int) -> None:
         if self._address:
             ctypes.memmove(system.address_of(buffer), self._address + start, len(buffer))
+        elif cuda.is_cuda(self.tensor):
+            with cuda.side_stream(self.tensor.device):
+                for part, buffered in self._pairs(buffer, start):
+                    buffered.copy_(part.resolve_conj().resolve_neg().contiguous(), non_blocking=True)
         else:
             for part, buffered in self._pairs(buffer, start):
-                buffered.copy_(part if part.is_cuda else part.cpu())  # not every backend copies across
+                buffered.copy_(part.cpu())  # not every backend copies across
 
     def copy_from(self, buffer: memoryview, start: int) -> None:
         if self._address:

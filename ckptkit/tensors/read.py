@@ -1,6 +1,6 @@
 """Reading safetensors files: each thread reads a block, checks it and deals it out to its tensors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ckptkit.formats.bounded_json import is_count
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.safetensors import Span
 from ckptkit.formats.shards import Box, ShardGroup
+from ckptkit.progress import Meter
 from ckptkit.storage.parallel import for_each
 from ckptkit.tensors.memory import DTYPES, Window, allocate, is_dense
 
@@ -68,7 +69,7 @@ class TensorReader:
         unread = {name for shards in self._shards_to_read.values() for name in shards}
         return sorted(unread | (self._strides.keys() - self.tensors.keys()))
 
-    def read(self, files: Sequence[CheckedFile], *, every_block: bool, progress: Callable[[], None]) -> None:
+    def read(self, files: Sequence[CheckedFile], *, every_block: bool, meter: Meter) -> None:
         windows: dict[str, dict[str, Window]] = {file.name: {} for file in files}
         blocks: list[tuple[CheckedFile, int]] = []
         for file in files:
@@ -86,8 +87,9 @@ class TensorReader:
             for span, start, end in file.header.pieces(base, base + len(block)) if wanted else ():
                 if span and span.name in wanted:
                     wanted[span.name].copy_from(block[start - base : end - base], start - span.start)
-            progress()
+            meter.advance(len(block))
 
+        meter.expect(sum(min(file.block_size, file.record.size - index * file.block_size) for file, index in blocks))
         for_each(blocks, read_block, max((file.buffer_size for file in files), default=0))
 
     def _expect_shards(self, group: ShardGroup) -> None:

@@ -62,6 +62,13 @@ def from_local(local: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
     return result
 
 
+def host_twin(local: Tensor, like: Any) -> Tensor:
+    """A DTensor of `like`'s shape and layout whose part stays on the CPU. `from_local` would move it."""
+    twin: Any = torch.empty_like(like.detach(), dtype=local.dtype, device="cpu", memory_format=torch.contiguous_format)
+    twin._local_tensor = local
+    return twin  # type: ignore[no-any-return]
+
+
 def _placements(like: Any, shape: Sequence[int] | None) -> list[Any]:
     """A tensor that is reduced along a dimension, as factored optimizer statistics are, is whole along it."""
     replicate = sys.modules["torch.distributed.tensor"].Replicate

@@ -1,13 +1,15 @@
 """Writing a safetensors file: each thread gathers a block, scans it, hashes it and writes it."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from itertools import groupby
 
 from torch import Tensor
 
 from ckptkit.formats import checksums, safetensors
+from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage
 from ckptkit.storage.parallel import for_each
+from ckptkit.tensors import cuda
 from ckptkit.tensors.memory import DTYPE_NAMES, TensorBytes, synchronize
 from ckptkit.tensors.nan import has_nan
 
@@ -23,7 +25,7 @@ class TensorFile:
         self._opening, self._header = safetensors.lay_out(described, metadata)
         self.size = self._header.file_size
 
-    def write(self, storage: Storage, path: str, progress: Callable[[], None]) -> tuple[str, ...]:
+    def write(self, storage: Storage, path: str, meter: Meter) -> tuple[str, ...]:
         """Returns the blocks' checksums."""
         synchronize(self.tensors.values())
         starts = range(0, self.size, BLOCK_SIZE)
@@ -37,10 +39,10 @@ class TensorFile:
             self._scan(block, start, pieces)
             described[start] = checksums.describe(block, pieces)
             writer.write_block(start, block)
-            progress()
+            meter.advance(len(block))
 
         with storage.create(path, self.size) as writer:
-            for_each(starts, write_block, min(BLOCK_SIZE, self.size))
+            for_each(starts, write_block, min(BLOCK_SIZE, self.size), cuda.block_buffers(self.tensors.values()))
         return tuple(described[start] for start in starts)
 
     def _gather(self, block: memoryview, base: int, pieces: checksums.Pieces) -> None:

@@ -1,0 +1,116 @@
+"""What the ranks tell each other between training steps, without waiting for each other.
+
+A rank that acted on its own news would save while another waits in the next step's all-reduce. So each
+posts its news at one boundary, and all act on it at the next. A boundary is one counter in the Store,
+to which every rank adds one, and its news in higher bits.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptkit.ranks import failures
+from ckptkit.ranks.failures import Failure
+from ckptkit.ranks.mailbox import Mailbox, StoreLostError
+
+_FIELD = 1 << 20
+_SIGNALLED, _FAILED, _DUE = _FIELD, _FIELD**2, _FIELD**3
+_LONGEST_PAUSE = 0.02
+
+
+class News(NamedTuple):
+    signal: int = 0
+    save_failed: bool = False
+    save_is_due: bool = False
+
+
+NO_NEWS = News()
+
+
+class Lockstep:
+    """That of a group of one, whose news holds at once."""
+
+    is_leader = True
+
+    def exchange(self, news: News) -> News:
+        """Post this rank's news, and return what all ranks act on now."""
+        return news
+
+    def leave(self) -> None:
+        """Tell ranks that go on not to wait for this one."""
+
+    def clear(self) -> None:
+        """Once every rank has passed its last boundary."""
+
+
+class StoreLockstep(Lockstep):
+    def __init__(self, mailbox: Mailbox, nonce: str, rank: int, members: Sequence[int], timeout: float) -> None:
+        self.is_leader = rank == 0
+        self._mailbox, self._nonce, self._rank, self._members, self._timeout = mailbox, nonce, rank, members, timeout
+        self._boundary = 0
+        self._latest_sum = 0
+
+    def exchange(self, news: News) -> News:
+        try:
+            return self._exchange(news)
+        except StoreLostError as lost:
+            raise failures.store_lost(self._members[0]) from lost
+
+    def leave(self) -> None:
+        with suppress(StoreLostError):
+            self._mailbox.put({self._key("left", self._boundary + 1): self._members[self._rank]})
+
+    def clear(self) -> None:
+        last_few = range(self._boundary - 2, self._boundary + 1) if self.is_leader else ()
+        with suppress(StoreLostError):
+            self._mailbox.delete(*(self._key(kind, number) for number in last_few for kind in ("sum", "signal")))
+
+    def _exchange(self, news: News) -> News:
+        previous, total, size = self._boundary, self._latest_sum, len(self._members)
+        self._boundary += 1
+        if news.signal:
+            self._mailbox.put({self._key("signal", self._boundary): news.signal})
+        own = 1 + _SIGNALLED * bool(news.signal) + _FAILED * news.save_failed + _DUE * news.save_is_due
+        self._latest_sum = self._mailbox.add(self._key("sum", self._boundary), own)
+        if not previous:
+            return NO_NEWS
+        if total % _FIELD < size:  # the last rank to post has already seen the whole sum
+            total = self._await_all(previous)
+        elif previous > 2:  # and all ranks have read this one before they posted that
+            self._mailbox.delete(self._key("sum", previous - 2))
+        signal = self._mailbox.get([self._key("signal", previous)])[0] if total // _SIGNALLED % _FIELD else 0
+        return News(signal, bool(total // _FAILED % _FIELD), total >= _DUE)
+
+    def _await_all(self, boundary: int) -> int:
+        """No wait at all if the steps have a collective in them."""
+        started, pause, here = time.monotonic(), 0.0002, None
+        while (total := self._mailbox.add(self._key("sum", boundary), 0)) % _FIELD < len(self._members):
+            if pause == _LONGEST_PAUSE:
+                here = here or self._show_presence(boundary)
+                self._check_on_others(boundary, time.monotonic() - started)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        if here:
+            self._mailbox.delete(here)
+        return total
+
+    def _show_presence(self, boundary: int) -> str:
+        key = self._key(f"waiting/{self._rank}", boundary)
+        self._mailbox.put({key: True})
+        return key
+
+    def _check_on_others(self, boundary: int, waited: float) -> None:
+        if self._mailbox.has(key := self._key("left", boundary)):
+            absent, cause = self._mailbox.get([key]), "left steps() by a break or an error, while other ranks went on"
+        elif waited >= self._timeout:
+            ranks = enumerate(self._members)
+            absent = [member for rank, member in ranks if not self._mailbox.has(self._key(f"waiting/{rank}", boundary))]
+            cause = f"did not finish a step within {self._timeout:g} s of the others: it has died or hangs"
+        else:
+            return
+        if absent:
+            raise failures.as_error(failures.combine(dict.fromkeys(absent, Failure(cause))))
+
+    def _key(self, kind: str, boundary: int) -> str:
+        return f"{self._nonce}/{boundary}/{kind}"
