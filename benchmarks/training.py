@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -85,18 +84,19 @@ def background_memory(results: Results, root: Path) -> None:
     results.target("MiB gained from the 10th save to the 100th", max(growth, 0), at_most=8)
 
 
-def _mean_gap(steps: Iterator[int], count: int, body: Callable[[], object]) -> float:
-    """Seconds from the end of one body to the start of the next."""
-    gaps, ended = [], None
-    for _ in itertools.islice(steps, count):
-        if ended is not None:
-            gaps.append(time.perf_counter() - ended)
+def _cost(steps: Iterator[int], count: int, body: Callable[[], object]) -> float:
+    """Mean seconds from the end of one body to the start of the next, plus the processor time of other threads."""
+    next(steps)
+    gaps, beside = 0.0, time.thread_time() - time.process_time()
+    for _ in range(count):
         body()
         ended = time.perf_counter()
-    return statistics.mean(gaps)
+        next(steps)
+        gaps += time.perf_counter() - ended
+    return (gaps + beside + time.process_time() - time.thread_time()) / count
 
 
-def _gap_on_rank(rank: int, port: int, directory: Path) -> float:
+def _cost_on_rank(rank: int, port: int, directory: Path) -> float:
     def body() -> None:
         end = time.perf_counter() + STEP_SECONDS
         while time.perf_counter() < end:
@@ -106,21 +106,22 @@ def _gap_on_rank(rank: int, port: int, directory: Path) -> float:
     torch.set_num_threads(1)
     matrix = torch.zeros(64, 64)
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
-    gap = _mean_gap(CheckpointManager(directory).steps({}, 10**9, every=10**9), 100, body)
+    with_steps = _cost(CheckpointManager(directory).steps({}, 10**9, every=10**9), 100, body)
+    cost = with_steps - _cost(itertools.count(), 100, body)
     dist.barrier()
     dist.destroy_process_group()
-    return gap
+    return cost
 
 
 def step_cost(results: Results, root: Path) -> None:
     def alone() -> float:
         with scratch(root / "steps") as directory:
-            return _mean_gap(CheckpointManager(directory).steps({}, 10**9, every=10**9), 100_000, lambda: None)
+            return _cost(CheckpointManager(directory).steps({}, 10**9, every=10**9), 100_000, lambda: None)
 
     def on_two_ranks() -> float:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         with scratch(root / "steps") as directory, ThreadPoolExecutor(2) as pool:
-            return max(pool.map(lambda rank: in_new_process(_gap_on_rank, rank, store.port, directory), range(2)))
+            return max(pool.map(lambda rank: in_new_process(_cost_on_rank, rank, store.port, directory), range(2)))
 
     times = results.race("A step without a save", {"one process": alone, "two ranks": on_two_ranks})
     results.target("microseconds in one process", times["one process"] * 1e6, at_most=20)

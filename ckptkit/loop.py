@@ -81,6 +81,7 @@ class Loop:
                     _tell(f"{_name(preemption.signal)} came in a step that did not finish, so nothing was saved for it")
                 self._background.settle()  # a generator that is being closed can't raise, so the next call does
                 raise
+            lockstep.finish()
             checkpoint = None if news is None else self._save_last(step)
             with self._ranks.call("steps") as call:
                 number = call.broadcast(next(filter(None, call.gather(preemption.signal)), 0))

@@ -27,16 +27,13 @@ def run(parallelize: Callable[[nn.Sequential, torch.device], nn.Module]) -> None
     torch.manual_seed(1 + dist.get_rank())  # each rank draws its own batches
 
     state = {"model": model, "optimizer": optimizer}
-    with ckptkit.CheckpointManager(sys.argv[1] if len(sys.argv) > 1 else "runs/distributed") as manager:
-        restored = manager.restore(state)  # every rank makes every call
-        for step in range(restored.step + 1 if restored else 1, TOTAL_STEPS + 1):
-            points, labels = spirals(64)
-            loss = nn.functional.cross_entropy(model(points.to(device)), labels.to(device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            if step % 25 == 0:
-                manager.save(step, state, metrics={"loss": loss})
-                if dist.get_rank() == 0:
-                    print(f"step {step}: loss {loss.item():.4f}")
+    manager = ckptkit.CheckpointManager(sys.argv[1] if len(sys.argv) > 1 else "runs/distributed")
+    for step in manager.steps(state, TOTAL_STEPS, every=25):  # on every rank
+        points, labels = spirals(64)
+        loss = nn.functional.cross_entropy(model(points.to(device)), labels.to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 25 == 0 and dist.get_rank() == 0:
+            print(f"step {step}: loss {loss.item():.4f}")
     dist.destroy_process_group()

@@ -35,21 +35,21 @@ def main(directory: str) -> None:
 
     state: dict[str, Any] = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "examples": 0}
     keep = [ckptkit.Last(3), ckptkit.Best("val_loss", "min", weights_only=True)]
-    with ckptkit.CheckpointManager(directory, keep=keep) as manager:
-        restored = manager.restore(state)
-        print(f"resuming after step {restored.step}" if restored else "starting afresh", flush=True)
-        for step in range(restored.step + 1 if restored else 1, TOTAL_STEPS + 1):
-            batch, targets = spirals(64)
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model.train()(batch), targets).backward()
-            optimizer.step()
-            scheduler.step()
-            state["examples"] += len(batch)
-            if step % SAVE_EVERY == 0:
-                with torch.no_grad():
-                    val_loss = nn.functional.cross_entropy(model.eval()(points), labels)
-                manager.save(step, state, metrics={"val_loss": val_loss})
-                print(f"step {step}: val_loss {val_loss:.4f}", flush=True)
+    manager = ckptkit.CheckpointManager(directory, keep=keep)
+    restored = manager.restore(state)  # steps() would do this by itself
+    print(f"resuming after step {restored.step}" if restored else "starting afresh", flush=True)
+    for step in manager.steps(state, TOTAL_STEPS, every=SAVE_EVERY):
+        batch, targets = spirals(64)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model.train()(batch), targets).backward()
+        optimizer.step()
+        scheduler.step()
+        state["examples"] += len(batch)
+        if step % SAVE_EVERY == 0:
+            with torch.no_grad():
+                val_loss = nn.functional.cross_entropy(model.eval()(points), labels)
+            manager.request_save({"val_loss": val_loss})
+            print(f"step {step}: val_loss {val_loss:.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The demo, the docs' snippets and the package itself."""
 
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import types
@@ -9,6 +11,7 @@ import types
 import pytest
 import torch
 
+import ckptkit
 from tests.support import ROOT, make_model
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -26,6 +29,19 @@ def test_the_demo():
         assert expected in output
 
 
+def test_the_slurm_script_requeues_a_job_that_saved_for_the_signal(tmp_path, run):
+    for name, line in (("srun", 'echo $$; exec "$@"'), ("scontrol", 'echo scontrol "$@"')):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+    options = {"env": os.environ | {"PATH": path, "SLURM_JOB_ID": "7"}, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["bash", "examples/requeue.sbatch", run], cwd=ROOT, **options) as job:
+        task, _, first_report = (job.stdout.readline() for _ in range(3))
+        os.kill(int(task), signal.SIGUSR1)
+        assert first_report.startswith("step 50") and job.stdout.read().endswith("scontrol requeue 7\n")
+    assert job.returncode == 128 + signal.SIGUSR1 and 50 <= ckptkit.verify(run).resume_from.step < 600
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -38,7 +54,8 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10),
         "total": 3000,
-        "train_one_step": lambda: 6,
+        "dataset": torch.randn(100, 4),
+        "train_one_step": lambda batch=None: 6,
         "evaluate": lambda: 0.5,
     }
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):

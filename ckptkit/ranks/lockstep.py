@@ -2,11 +2,13 @@
 
 A rank that acted on its own news would save while another waits in the next step's all-reduce. So each
 posts its news at one boundary, and all act on it at the next. A boundary is one counter in the Store,
-to which every rank adds one, and its news in higher bits.
+to which every rank adds one, and its news in higher bits. A thread does that during the next step.
 """
 
+import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -40,8 +42,11 @@ class Lockstep:
     def leave(self) -> None:
         """Tell ranks that go on not to wait for this one."""
 
+    def finish(self) -> None:
+        """After this rank's last boundary."""
+
     def clear(self) -> None:
-        """Once every rank has passed its last boundary."""
+        """Once every rank has finished."""
 
 
 class StoreLockstep(Lockstep):
@@ -49,37 +54,54 @@ class StoreLockstep(Lockstep):
         self.is_leader = rank == 0
         self._mailbox, self._nonce, self._rank, self._members, self._timeout = mailbox, nonce, rank, members, timeout
         self._boundary = 0
-        self._latest_sum = 0
+        self._courier = ThreadPoolExecutor(1, "ckptkit-steps")
+        self._errand: Future[int] | None = None
+        self._is_awaited = threading.Event()
 
     def exchange(self, news: News) -> News:
         try:
-            return self._exchange(news)
+            agreed = self._collect()
         except StoreLostError as lost:
             raise failures.store_lost(self._members[0]) from lost
+        self._boundary += 1
+        self._errand = self._courier.submit(self._post, self._boundary, news)
+        return agreed
 
     def leave(self) -> None:
+        self._courier.shutdown()
         with suppress(StoreLostError):
             self._mailbox.put({self._key("left", self._boundary + 1): self._members[self._rank]})
 
+    def finish(self) -> None:
+        self._courier.shutdown()
+
     def clear(self) -> None:
-        last_few = range(self._boundary - 2, self._boundary + 1) if self.is_leader else ()
+        last_few = range(self._boundary - 1, self._boundary + 1) if self.is_leader else ()
         with suppress(StoreLostError):
             self._mailbox.delete(*(self._key(kind, number) for number in last_few for kind in ("sum", "signal")))
 
-    def _exchange(self, news: News) -> News:
-        previous, total, size = self._boundary, self._latest_sum, len(self._members)
-        self._boundary += 1
+    def _post(self, boundary: int, news: News) -> int:
+        """Runs beside the next step. Returns the sum: whole, unless some rank is well behind."""
+        key, size = self._key("sum", boundary), len(self._members)
         if news.signal:
-            self._mailbox.put({self._key("signal", self._boundary): news.signal})
+            self._mailbox.put({self._key("signal", boundary): news.signal})
         own = 1 + _SIGNALLED * bool(news.signal) + _FAILED * news.save_failed + _DUE * news.save_is_due
-        self._latest_sum = self._mailbox.add(self._key("sum", self._boundary), own)
-        if not previous:
+        total = self._mailbox.add(key, own)
+        if total % _FIELD == size:  # the last to post: so all ranks have read the sum before
+            self._mailbox.delete(self._key("sum", boundary - 1))
+        elif not self._is_awaited.wait(_LONGEST_PAUSE):
+            total = self._mailbox.add(key, 0)
+        return total
+
+    def _collect(self) -> News:
+        if self._errand is None:
             return NO_NEWS
-        if total % _FIELD < size:  # the last rank to post has already seen the whole sum
-            total = self._await_all(previous)
-        elif previous > 2:  # and all ranks have read this one before they posted that
-            self._mailbox.delete(self._key("sum", previous - 2))
-        signal = self._mailbox.get([self._key("signal", previous)])[0] if total // _SIGNALLED % _FIELD else 0
+        self._is_awaited.set()
+        total = self._errand.result()
+        self._is_awaited.clear()
+        if total % _FIELD < len(self._members):
+            total = self._await_all(self._boundary)
+        signal = self._mailbox.get([self._key("signal", self._boundary)])[0] if total // _SIGNALLED % _FIELD else 0
         return News(signal, bool(total // _FAILED % _FIELD), total >= _DUE)
 
     def _await_all(self, boundary: int) -> int:
