@@ -16,9 +16,10 @@ from ckptkit.audit.torch_files import check_torch_file, is_safetensors, is_zip
 from ckptkit.catalog import backups as backup_files
 from ckptkit.catalog.rules import whole_number
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, warn
-from ckptkit.storage import PathLike, Storage, locate, system
+from ckptkit.storage import PathLike, Storage, StorageOptions, locate, system
 from ckptkit.storage.files import FileReader
 from ckptkit.storage.streams import ReadStream, StreamReader, write_stream
+from ckptkit.tensors.plain_files import read_safetensors
 
 _MAX_READS = 3
 
@@ -32,10 +33,12 @@ def save(
     _disable_byteorder_record: bool = False,
     *,
     backups: int = 0,
+    storage_options: StorageOptions = None,
 ) -> None:
     """`torch.save`, but a crash leaves the old file or the new one, and a return survives a power cut.
 
     backups: how many earlier versions to keep beside the file, for `load` to fall back to.
+    storage_options: for fsspec's driver, if `f` is a URL.
     """
     backups = whole_number(backups, "backups", 0)
 
@@ -43,8 +46,8 @@ def save(
         torch.save(obj, file, pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
 
     if isinstance(f, str | os.PathLike):
-        storage, path = locate(f)
-        if _is_replaceable(storage, path):
+        storage, path = locate(f, storage_options)
+        if storage.is_remote or _is_replaceable(storage, path):
             _replace(storage, storage.resolve(path), serialize, backups)
             if path.endswith(".safetensors"):
                 warn(f"{path} is a torch file, and torch.load will take it for safetensors: use another ending")
@@ -62,24 +65,34 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    storage_options: StorageOptions = None,
     **pickle_load_args: Any,
 ) -> Any:
     """`torch.load`, after checking the file. If it is damaged, the newest intact backup is loaded, with a warning."""
-    mapped = torch_config.load.mmap if mmap is None else mmap
+    options = {"pickle_module": pickle_module, "weights_only": weights_only, "mmap": mmap, **pickle_load_args}
+    if not isinstance(f, str | os.PathLike):
+        return _load_file_object(f, lambda file: torch.load(file, map_location, **options))
+    return load_checked(*locate(f, storage_options), map_location, **options)
+
+
+def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | None = None, **options: Any) -> Any:
+    if storage.is_remote and mmap:
+        raise ValueError("mmap=True needs a file on this machine, not a URL")
+    mapped = not storage.is_remote and (torch_config.load.mmap if mmap is None else mmap)
 
     def deserialize(source: Any) -> Any:
-        return torch.load(source, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args)
+        return torch.load(source, map_location, mmap=mapped, **options)
 
-    if not isinstance(f, str | os.PathLike):
-        return _load_file_object(f, deserialize)
-    storage, path = locate(f)
+    def load_from(path: str) -> Any:
+        return _load_url(storage, path, deserialize) if storage.is_remote else _load_path(path, deserialize, mapped)
+
     try:
-        return _load_path(path, deserialize, mapped)
+        return load_from(path)
     except DamageError as damage:
         failures = [f"{path} is damaged ({_messages(damage)})"]
     for backup in backup_files.newest_first(storage, storage.resolve(path)):
         try:
-            loaded = _load_path(backup, deserialize, mapped)
+            loaded = load_from(backup)
         except DamageError as damage:
             failures.append(f"so is {backup} ({_messages(damage)})")
         except FileNotFoundError:
@@ -173,6 +186,21 @@ def _load_path(path: str, deserialize: Callable[[Any], Any], mapped: bool) -> An
                 if _version(os.stat(path) if source is path else os.fstat(file.fileno())) == before:
                     return loaded
     raise CheckpointError(f"{path} keeps changing while it is read: another process is writing straight into it")
+
+
+def _load_url(storage: Storage, path: str, deserialize: Callable[[Any], Any]) -> Any:
+    """The file is fetched twice, to check it and to load it, so that it need not be held anywhere."""
+    for _ in range(_MAX_READS):
+        with storage.open(path) as reader, suppress(FileNotFoundError):  # replaced meanwhile
+            check_torch_file(reader, storage.split(path)[1])
+            if is_safetensors(reader):
+                return read_safetensors(reader)[0]
+            stream = ReadStream(reader)
+            try:
+                return deserialize(stream if is_zip(reader) else io.BufferedReader(stream))
+            except Exception as error:
+                raise stream.failure or error from None
+    raise CheckpointError(f"{path} is replaced faster than it can be read")
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

@@ -28,7 +28,8 @@ from ckptkit.snapshot.apply import plan_restore, resizing_notes
 from ckptkit.snapshot.read import Contents, read_checkpoint
 from ckptkit.state.capture import capture, check_state
 from ckptkit.state.decode import Decoder, MapLocation
-from ckptkit.storage import PathLike, locate
+from ckptkit.storage import PathLike, StorageOptions, locate
+from ckptkit.storage.urls import LONGEST_OUTAGE
 from ckptkit.tensors import cuda, host
 from ckptkit.tensors.staging import Staging
 
@@ -43,8 +44,9 @@ class CheckpointManager:
     keep: one rule or a list, whose union stays; None keeps everything.
     weights: the entry of the state that becomes `model.safetensors`.
     group: the ranks that save together; by default all, if torch.distributed is in use. Each makes every call.
-    timeout: seconds to wait for a rank that makes no progress.
+    timeout: seconds to wait for a rank that makes no progress. A store gets half as long, and at most 120.
     progress: whether rank 0 shows a bar during a long save or restore; by default, on a terminal.
+    storage_options: for fsspec's driver, if `directory` is a URL.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class CheckpointManager:
         group: Any = None,
         timeout: float = 600.0,
         progress: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         if not isinstance(weights, str | None):
             raise TypeError(f"weights must be the name of an entry of the state, not a {type(weights).__name__}")
@@ -64,7 +67,7 @@ class CheckpointManager:
         if not isinstance(progress, bool | None):
             raise TypeError(f"progress must be True, False or None, not {progress!r}")
         self._ranks = Ranks(group, timeout)
-        self._run = Run(*locate(directory))
+        self._run = Run(*locate(directory, storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE)))
         self._rules = as_rules(keep)
         self._weights = weights
         self._writer = RunWriter(self._run, self._rules)

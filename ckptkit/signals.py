@@ -85,7 +85,7 @@ def keep_terminable(worker: BaseProcess) -> None:
     if not _CAN_SHIELD:
         return
     # Not the worker's own method: at exit multiprocessing goes straight to this handle.
-    handle = weakref.proxy(worker._popen)  # type: ignore[attr-defined]
+    handle: Any = weakref.proxy(worker._popen)  # type: ignore[attr-defined]
 
     def terminate() -> None:
         if handle.poll() is None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
 
@@ -22,15 +21,20 @@ from ckptkit.state.decode import Decoder
 from ckptkit.state.devices import Placer
 from ckptkit.state.match import match
 from ckptkit.state.walk import is_stateful
-from ckptkit.storage import PathLike, Storage, locate
+from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 from ckptkit.tensors import cuda
+from ckptkit.tensors.plain_files import read_safetensors
 from ckptkit.tensors.read import Parts
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
 
 def load_weights(
-    source: PathLike | Checkpoint, model: nn.Module | None = None, *, strict: bool = True
+    source: PathLike | Checkpoint,
+    model: nn.Module | None = None,
+    *,
+    strict: bool = True,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Tensor]:
     """The weights of a run's newest good checkpoint, of one checkpoint, or of a file; on the CPU.
 
@@ -38,7 +42,7 @@ def load_weights(
     """
     if model is not None and not is_stateful(model):
         raise TypeError(f"model must have load_state_dict(), and a {type(model).__name__} does not")
-    storage, path = locate(source.path if isinstance(source, Checkpoint) else source)
+    storage, path = locate(source.path if isinstance(source, Checkpoint) else source, storage_options)
     with torch.inference_mode(False):
         found = _read_directory(storage, path) if storage.stat(path).is_dir else _read_file(storage, path)
         if isinstance(found, Contents):
@@ -84,15 +88,15 @@ def _read_file(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
         return _read_directory(storage, directory)
     with storage.open(path) as reader:
         is_torch_file = not is_safetensors(reader)
-    return (
-        _pick_weights(dropin.load(path, "cpu", weights_only=True), path) if is_torch_file else _read_safetensors(path)
-    )
+    if is_torch_file:
+        return _pick_weights(dropin.load_checked(storage, path, "cpu", weights_only=True), path)
+    return _read_safetensors(storage, path)
 
 
-def _read_safetensors(path: str) -> Contents | dict[str, Tensor]:
+def _read_safetensors(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata() or {}, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        with storage.open(path) as reader:
+            tensors, metadata = read_safetensors(reader)
         if tree.WEIGHTS_TREE_KEY not in metadata:
             # safetensors' own save_model notes each tied name that it left out.
             return tensors | {
@@ -101,7 +105,7 @@ def _read_safetensors(path: str) -> Contents | dict[str, Tensor]:
         entries = weights_tree(metadata)
         if absent := sorted(tensor_strides(list(entries.values())).keys() - tensors.keys()):
             raise NoCheckpointError(f"{path} is one of several weights files, and lacks {some(absent)}")
-    except (safetensors.SafetensorError, FormatError) as error:
+    except FormatError as error:
         raise CorruptCheckpointError(f"{path} is damaged ({error})") from None
     return Contents(entries, tensors)
 

@@ -3,19 +3,83 @@ import os
 import shutil
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import ckptkit
+from tests import s3_server
+from tests.places import Place
+from tests.proxy import FaultyProxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 torch.set_num_threads(1)
 
 NOBODY = 65534
+
+
+def pytest_addoption(parser):
+    parser.addoption("--minio", metavar="PATH", help="the MinIO program, for the tests on S3")
+    parser.addoption("--torture", action="store_true", help="the long form of the proofs")
+
+
+def pytest_terminal_summary(terminalreporter):
+    counts = {}
+    for report in terminalreporter.stats.get("passed", ()):
+        for name, count in report.user_properties:
+            counts[name] = counts.get(name, 0) + count
+    for name, count in sorted(counts.items()):
+        terminalreporter.write_line(f"{count:>9,} {name}")
+
+
+@pytest.fixture(scope="session")
+def torture(request):
+    return request.config.getoption("--torture")
+
+
+@pytest.fixture
+def tally(request):
+    """Counts the cases that a test went through, for the summary."""
+    return lambda name, count: request.node.user_properties.append((name, count))
+
+
+@pytest.fixture(scope="session")
+def minio(request, tmp_path_factory):
+    """The port of a real S3 server."""
+    program = request.config.getoption("--minio")
+    if program is None:
+        pytest.skip("no S3 server: run `make test-s3`")
+    with s3_server.running(program, tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(minio):
+    place = Place(f"s3://{uuid.uuid4().hex}", s3_server.options(minio))
+    place.fs.mkdir(place.root)
+    return place
+
+
+@pytest.fixture
+def proxy(minio):
+    with FaultyProxy(minio) as proxy:
+        yield proxy
+
+
+@pytest.fixture(params=["disk", "memory", pytest.param("s3", marks=pytest.mark.s3)])
+def place(request, tmp_path):
+    """Every backend in turn."""
+    if request.param == "s3":
+        yield request.getfixturevalue("bucket")
+    else:
+        yield Place(str(tmp_path) if request.param == "disk" else "memory://tests")
+        fsspec.filesystem("memory").store.clear()
 
 
 @pytest.fixture

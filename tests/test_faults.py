@@ -1,13 +1,10 @@
-"""Saves that fail or are killed, and platforms without the fast paths."""
+"""Saves that fail or are interrupted, and platforms without the fast paths."""
 
 import errno
 import itertools
 import os
-import random
-import signal
 import stat
 import threading
-import time
 from contextlib import suppress
 
 import pytest
@@ -16,77 +13,8 @@ import torch
 import ckptkit
 from ckptkit import CheckpointManager, Last
 from ckptkit.storage import system
-from ckptkit.storage.files import FileWriter
 from ckptkit.storage.local import LocalStorage
-from tests.support import assert_same, marked, run_python, start_python, step_dirs, steps_of, tree_of
-
-CHANGING_CALLS = [
-    *((LocalStorage, name) for name in ("create", "create_exclusive", "rename", "remove", "make_dir", "remove_dir")),
-    (LocalStorage, "sync_dir"),
-    (FileWriter, "write_block"),
-    (system, "fsync"),
-]
-
-
-def fail_from(patch, first, last, error):
-    """Make calls number `first` to `last` raise. Returns the list of those that did."""
-    counter, failed = itertools.count(), []
-
-    def wrap(function):
-        def call(*arguments):
-            if first <= next(counter) <= last:
-                failed.append(function.__name__)
-                raise error
-            return function(*arguments)
-
-        return call
-
-    for owner, name in CHANGING_CALLS:
-        patch.setattr(owner, name, wrap(getattr(owner, name)))
-    return failed
-
-
-@pytest.mark.filterwarnings("ignore:could not:ckptkit.CheckpointWarning")
-@pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
-def test_a_fault_at_any_call_of_a_save_that_deletes_and_thins(tmp_path, monkeypatch, error, persistent):
-    keep = [Last(1), Last(2, weights_only=True)]
-    for number in itertools.count():
-        run = tmp_path / str(number)
-        manager = CheckpointManager(run, keep=keep)
-        for step in (1, 2):
-            manager.save(step, marked(step))
-        before, acknowledged = tree_of(run), 2
-        with monkeypatch.context() as patch, suppress(type(error)):
-            failed = fail_from(patch, number, 1000 if persistent else number, error)
-            acknowledged = manager.save(3, marked(3)).step
-        if not failed:
-            break
-        assert ckptkit.verify(run).ok
-        state = marked(0)
-        restored = CheckpointManager(run).restore(state).step
-        assert restored >= acknowledged
-        assert_same(state, marked(restored))
-        if restored == 2 and not persistent:
-            assert tree_of(run) == before
-        manager = manager if number % 2 else CheckpointManager(run, keep=keep)
-        for step in (4, 5):
-            manager.save(step, marked(step))
-        assert step_dirs(run) == ["step-00000004", "step-00000005"]
-    assert number > 30
-
-
-def test_a_step_whose_save_raised_can_be_saved_again(tmp_path, monkeypatch):
-    for number in itertools.count():
-        manager = CheckpointManager(tmp_path / str(number))
-        with monkeypatch.context() as patch, suppress(OSError):
-            failed = fail_from(patch, number, number, OSError(errno.EIO, "bad"))
-            manager.save(1, marked(1))
-            assert not failed, f"a failed {failed} was swallowed"
-            break
-        manager.save(1, marked(1))
-        assert steps_of(manager) == [1]
-    assert number > 20
+from tests.support import assert_same, marked, run_python, tree_of
 
 
 def test_the_order_of_writes_and_syncs(run, monkeypatch):
@@ -142,34 +70,6 @@ def test_a_full_disk_is_seen_before_writing_and_after_sweeping(small_disk, monke
     assert tree_of(small_disk) == before
     manager.save(2, state(1))
     manager.close()
-
-
-SAVE_FOR_EVER = """
-    import itertools, sys, torch, ckptkit
-    manager = ckptkit.CheckpointManager(sys.argv[1], keep=ckptkit.Last(1))
-    state = {"model": {"w": torch.zeros(3_000_000)}, "step": 0}
-    manager.restore(state)
-    for state["step"] in itertools.count(state["step"] + 1):
-        state["model"]["w"].fill_(state["step"])
-        print(manager.save(state["step"], state).step, flush=True)
-"""
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_sigkill_loses_no_acknowledged_save(run, seed):
-    chance = random.Random(seed)
-    for _ in range(2):
-        with start_python(SAVE_FOR_EVER, run) as process:
-            first = process.stdout.readline()
-            time.sleep(chance.uniform(0, 0.1))
-            process.send_signal(signal.SIGKILL)
-            acknowledged = int((first + process.stdout.read()).split()[-1])
-        assert ckptkit.verify(run).ok
-        loaded = CheckpointManager(run).load()
-        assert loaded["step"] in (acknowledged, acknowledged + 1)
-        assert loaded["model"]["w"].unique().tolist() == [loaded["step"]]
-    CheckpointManager(run, keep=Last(1)).save(10_000, {})
-    assert step_dirs(run) == ["step-00010000"]
 
 
 def test_a_real_ctrl_c_at_any_moment_leaves_no_litter_and_no_thread(run):

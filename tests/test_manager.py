@@ -108,11 +108,6 @@ def test_any_directory_name(tmp_path, monkeypatch, name):
     assert ckptkit.verify(directory).resume_from.step == 2
 
 
-def test_a_url_is_not_taken_for_a_relative_path():
-    with pytest.raises(ValueError, match="s3:// URLs are not supported"):
-        CheckpointManager("s3://bucket/run")
-
-
 def test_a_copied_run_resumes_in_numeric_order_whatever_its_times(manager, run, tmp_path):
     for step in (9, 99_999_999, 100_000_000):
         manager.save(step, marked(step))

@@ -239,11 +239,11 @@ def test_the_race_between_a_writing_and_a_reading_rank(tmp_path):
 
 
 class CountingStore:
-    def __init__(self, store):
-        self.store, self.calls = store, Counter()
+    def __init__(self, store, calls):
+        self.store, self.calls = store, calls
 
     def clone(self):
-        raise NotImplementedError
+        return CountingStore(self.store, self.calls)
 
     def __getattr__(self, name):
         def counted(*arguments):
@@ -254,7 +254,7 @@ class CountingStore:
 
 
 def on_threads(server, size, work):
-    clients = [CountingStore(dist.TCPStore("127.0.0.1", server.port)) for _ in range(size)]
+    clients = [CountingStore(dist.TCPStore("127.0.0.1", server.port), Counter()) for _ in range(size)]
 
     def run(rank):
         with open_call(Mailbox(clients[rank], 60), "test", rank, list(range(size)), 60) as call:
@@ -267,6 +267,15 @@ def on_threads(server, size, work):
 @pytest.fixture
 def server():
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def test_a_store_that_cannot_be_cloned_is_never_blocked(server, monkeypatch):
+    def refuse(*arguments):
+        raise NotImplementedError
+
+    monkeypatch.setattr(CountingStore, "clone", refuse)
+    monkeypatch.setattr(CountingStore, "wait", refuse, raising=False)
+    assert on_threads(server, 3, lambda call: call.scatter(call.gather(call.rank)))[0] == [0, 1, 2]
 
 
 def test_round_trips_do_not_grow_with_the_ranks_and_no_key_stays(server):

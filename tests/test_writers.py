@@ -1,37 +1,15 @@
-"""One writer at a time, and readers beside it."""
+"""One writer at a time."""
 
 import errno
 import fcntl
 import os
 import shutil
-import signal
-import threading
 
 import pytest
 
-import ckptkit
-from ckptkit import CheckpointError, CheckpointManager, DirectoryInUseError, Last
+from ckptkit import CheckpointError, CheckpointManager, DirectoryInUseError
 from ckptkit.snapshot.write import Snapshot
-from tests.support import assert_same, marked, start_python, steps_of
-
-
-def test_a_second_process_is_refused_and_a_lock_dies_with_its_process_not_its_children(run):
-    code = """
-        import os, sys, ckptkit
-        manager = ckptkit.CheckpointManager(sys.argv[1])
-        manager.save(1, {})
-        if os.fork() == 0:
-            print("the worker is running", flush=True)
-        sys.stdin.read()
-    """
-    with start_python(code, run) as process, CheckpointManager(run) as manager:
-        process.stdout.readline()
-        assert manager.restore({}).step == 1
-        with pytest.raises(DirectoryInUseError, match="another process"):
-            manager.save(2, {})
-        process.send_signal(signal.SIGKILL)
-        process.wait()
-        manager.save(2, {})
+from tests.support import steps_of
 
 
 def test_in_one_process_the_newer_manager_closes_the_older(run, tmp_path):
@@ -100,22 +78,3 @@ def test_a_writer_whose_marker_was_taken_does_not_commit(manager, run, monkeypat
     with pytest.raises(DirectoryInUseError, match="took over"):
         manager.save(1, {})
     assert manager.checkpoints() == []
-
-
-@pytest.mark.parametrize("keep", [Last(1), Last(3, weights_only=True)])
-def test_readers_beside_a_pruning_writer_see_no_mixture_no_gap_and_no_damage(run, keep):
-    writer = CheckpointManager(run, keep=keep)
-    writer.save(0, marked(0))
-    thread = threading.Thread(target=lambda: [writer.save(step, marked(step)) for step in range(1, 150)])
-    thread.start()
-    reader, seen = CheckpointManager(run), []
-    try:
-        while thread.is_alive():
-            state = marked(-1)
-            seen.append(reader.restore(state, rng=False).step)
-            assert_same(state, marked(seen[-1]))
-            assert reader.checkpoints()
-            assert ckptkit.verify(run).ok
-    finally:
-        thread.join()
-    assert seen == sorted(seen) and len(set(seen)) > 5

@@ -7,18 +7,18 @@ from ckptkit.catalog import backups
 from ckptkit.catalog.records import inspect
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
 from ckptkit.errors import DamageError, NoCheckpointError
-from ckptkit.storage import PathLike, Storage, locate
+from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 
 __all__ = ["Item", "Report", "verify"]
 
 
-def verify(path: PathLike, *, quick: bool = False) -> Report:
+def verify(path: PathLike, *, quick: bool = False, storage_options: StorageOptions = None) -> Report:
     """Check a run directory, one checkpoint or one torch file. `quick` checks sizes only.
 
     Damage is reported, not raised. A path that is missing raises FileNotFoundError, and one that
     holds no checkpoint NoCheckpointError.
     """
-    storage, location = locate(path)
+    storage, location = locate(path, storage_options)
     if storage.stat(location).size is not None:
         location = owning_checkpoint(storage, location) or location
     entry = storage.stat(location)

@@ -73,7 +73,7 @@ def _check_blocks(file: CheckedFile) -> list[Problem]:
         except DamageError as damage:
             by_block[index] = damage.problems[0]
 
-    for_each(range(len(file.record.blocks)), check, file.buffer_size)
+    for_each(range(len(file.record.blocks)), check, file.buffer_size, file.threads)
     if not by_block:
         file.check_structure()
     problems = [by_block[index] for index in sorted(by_block)]

@@ -28,8 +28,7 @@ def check_torch_file(reader: Reader, name: str, *, quick: bool = False) -> str |
         if is_zip(reader):
             return _check_zip(reader, name, quick)
         if is_safetensors(reader):
-            size = safetensors.data_start(read_bytes(reader, 0, 8), reader.size)
-            safetensors.parse(read_bytes(reader, 0, size), reader.size)
+            safetensors.read_header(reader)
             return "a safetensors file has no checksums"
         opening = read_bytes(reader, 0, 512)
         if torch_legacy.is_legacy(opening):
@@ -85,7 +84,7 @@ def _stored_crcs(reader: Reader, records: list[ZipRecord]) -> dict[ZipRecord, in
             piece = block[max(0, record.start - start) : record.start + record.size - start]
             partial[record, start] = zlib_ng.crc32(piece), len(piece)
 
-    for_each(list(in_block), check, min(BLOCK_SIZE, reader.size))
+    for_each(list(in_block), check, min(BLOCK_SIZE, reader.size), reader.threads)
     crcs = dict.fromkeys(records, 0)
     for record in records:
         for start in _block_starts(record):

@@ -42,7 +42,10 @@ def open_files(storage: Storage, record: Record, files: Iterable[FileRecord]) ->
                 raise IncompleteFileError(problem)
             assert reader is not None
             opened.append(CheckedFile(reader, file, record.manifest.block_size))
-        yield opened
+        try:
+            yield opened
+        except FileNotFoundError as gone:
+            raise IncompleteFileError(Problem(storage.split(gone.filename)[1], "the file is missing")) from None
 
 
 class CheckedFile:
@@ -51,17 +54,19 @@ class CheckedFile:
         self.name = record.name
         self.block_size = block_size
         self.buffer_size = min(block_size, record.size)
+        self.threads = reader.threads
         self._reader = reader
 
     def read_block(self, index: int, buffer: memoryview) -> memoryview:
         """The block, in the front of `buffer`. Raises DamageError unless it matches its checksum."""
         start = index * self.block_size
         block = buffer[: min(self.block_size, self.record.size - start)]
-        if self._reader.read_into(start, block) != len(block):
-            raise DamageError(Problem(self.name, "cut short while it was being read"))
-        if not checksums.matches(block, self.record.blocks[index]):
-            raise DamageError(self._describe_damage(index, block))
-        return block
+        for _ in range(2):  # a bit that flipped on the way here is no damage
+            if self._reader.read_into(start, block) != len(block):
+                raise DamageError(Problem(self.name, "cut short while it was being read"))
+            if checksums.matches(block, self.record.blocks[index]):
+                return block
+        raise DamageError(self._describe_damage(index, block))
 
     def read_tree(self) -> tree.Document:
         with damage_in(self.name):

@@ -20,6 +20,7 @@ class Claim:
         self._storage = storage
         self._marker = storage.join(path, names.MARKER)
         self._token = os.urandom(16).hex().encode()
+        self._may_yet_commit = False
 
     def take(self) -> None:
         self._storage.make_dir(self.path)
@@ -27,6 +28,9 @@ class Claim:
             self._storage.create_exclusive(self._marker, self._token)
         except FileExistsError:
             raise DirectoryInUseError(f"another process is writing {self.path}") from None
+        if names.MANIFEST in self._storage.names(self.path):  # where nothing can lock
+            self._storage.remove(self._marker)
+            raise DirectoryInUseError(f"another process has just saved {self.path}")
         # Files that survived a power cut without their marker would look like damage, and stay for ever.
         self._storage.sync_dir(self.path)
 
@@ -38,6 +42,7 @@ class Claim:
         storage.sync_dir(self.path)
         if self._read_marker() != self._token:
             raise DirectoryInUseError(f"another process took over {self.path} during the save")
+        self._may_yet_commit = storage.is_remote
         storage.write_bytes(storage.join(self.path, names.MANIFEST), data)
         # The save is acknowledged next: the manifest's name must last, and so must its directory's.
         storage.sync_dir(self.path)
@@ -46,6 +51,8 @@ class Claim:
 
     def abandon(self) -> None:
         """Clear up after a failure, unless the commit got through. The next writer sweeps what is left."""
+        if self._may_yet_commit:  # a manifest that arrived late, after its files were gone, would be damage
+            return
         with suppress(OSError):
             marker = self._read_marker()
             if marker is None:

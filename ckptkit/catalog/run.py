@@ -11,8 +11,11 @@ from ckptkit.catalog.records import Record, Status, inspect
 from ckptkit.formats import manifest
 from ckptkit.storage import Storage
 from ckptkit.storage.base import read_bytes
+from ckptkit.storage.parallel import for_each
 
 MAX_LISTINGS = 20
+
+_REQUESTS_AT_ONCE = 16
 
 T = TypeVar("T")
 
@@ -63,11 +66,17 @@ class Run:
                 return record
             time.sleep(0.1)
 
+    def inspect_all(self, slots: list[Slot]) -> dict[Slot, Record]:
+        found: dict[Slot, Record] = {}
+        threads = _REQUESTS_AT_ONCE if self.storage.is_remote else 1
+        for_each(slots, lambda slot, _: found.update({slot: self.inspect(slot)}), 0, threads)
+        return {slot: found[slot] for slot in slots}
+
     def records(self) -> dict[Slot, Record]:
         """Oldest first. If a writer replaced the last checkpoint under our feet, it lists again."""
         records: dict[Slot, Record] = {}
         for _ in range(MAX_LISTINGS):
-            earlier, records = records, {slot: self.inspect(slot) for slot in self.slots()}
+            earlier, records = records, self.inspect_all(self.slots())
             if records == earlier or all(map(has_place, records.values())):
                 break
         return records

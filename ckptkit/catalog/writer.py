@@ -128,7 +128,7 @@ class RunWriter:
         # The first write, a forked child, or a directory that was removed while we held it.
         self._unlock()
         storage.make_dir(path)
-        key = (os.getpid(), storage.resolve(path))
+        key = (os.getpid(), storage.identity(path))
         if (older := _writers.get(key)) not in (None, self):
             assert older is not None
             older.close("a newer manager in this process has taken the directory over")
@@ -151,13 +151,13 @@ class RunWriter:
 
     def _refresh(self) -> None:
         listing = set(self._run.storage.names(self._run.path))
-        for slot in sorted(filter(None, map(names.parse_slot, listing ^ self._listing))):
+        changed = sorted(filter(None, map(names.parse_slot, listing ^ self._listing)))
+        for slot in changed:
             self._forget(slot)
-            if slot.name in listing:
-                self._tidy(self._look_at(slot))
-                if slot not in self._usable:
-                    listing.discard(slot.name)
-                    self._forget(slot)
+        for slot, record in self._run.inspect_all([slot for slot in changed if slot.name in listing]).items():
+            self._tidy(self._remember(slot, record))
+            if slot not in self._usable or record.status is Status.UNREADABLE:
+                listing.discard(slot.name)
         self._listing = listing
 
     def _tidy(self, record: Record) -> None:
@@ -170,6 +170,7 @@ class RunWriter:
             if record.status is Status.ABSENT:
                 storage.remove_dir(record.path)
             elif record.status is Status.INCOMPLETE and not storage.stat(record.path).is_link:
+                storage.abort_uploads(record.path, [names.tensor_file(role, 0, 1) for role in ("weights", "state")])
                 commit.sweep(storage, record.path)
             elif record.status is Status.COMMITTED:
                 if names.MARKER in record.entries:
@@ -180,7 +181,9 @@ class RunWriter:
             warn(f"could not clear what an interrupted run left in {record.path}: {error}")
 
     def _look_at(self, slot: Slot) -> Record:
-        record = self._run.inspect(slot)
+        return self._remember(slot, self._run.inspect(slot))
+
+    def _remember(self, slot: Slot, record: Record) -> Record:
         self._forget(slot)
         if has_place(record):
             self._records[slot] = record

@@ -24,7 +24,8 @@ def main() -> None:
 @click.argument("path")
 @click.option("--quick", is_flag=True, help="Check sizes only. It will not find a flipped bit.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def verify(path: str, quick: bool, as_json: bool) -> None:
+@click.option("--storage-option", "options", multiple=True)
+def verify(path: str, quick: bool, as_json: bool, options: list[str]) -> None:
     """Check a run directory, one checkpoint or one torch file. Nothing is changed.
 
     Exits with 0 if nothing is damaged, 1 if something is, and 2 if it could not check.
@@ -34,7 +35,9 @@ def verify(path: str, quick: bool, as_json: bool) -> None:
       ckptkit verify runs/gpt
     """
     try:
-        report = audit.verify(path, quick=quick)
+        report = audit.verify(
+            path, quick=quick, storage_options={k: json.loads(v) for k, _, v in (o.partition("=") for o in options)}
+        )
     except (CheckpointError, OSError, ValueError) as error:
         if as_json:
             click.echo(json.dumps({"path": path, "ok": False, "error": str(error)}))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ckptkit.errors import FormatError
 from ckptkit.formats import bounded_json
+from ckptkit.storage.base import Reader, read_bytes
 
 MAX_HEADER_SIZE = 100_000_000  # the safetensors library's own limit
 METADATA_KEY = "__metadata__"
@@ -17,6 +18,8 @@ ITEM_SIZES = {
     **dict.fromkeys(("BOOL", "I8", "U8", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 1),
 }
 
+_BITS = {name: 8 * size for name, size in ITEM_SIZES.items()}
+_BITS_IN_OTHER_FILES = _BITS | {"F8_E8M0": 8, "F6_E2M3": 6, "F6_E3M2": 6, "F4": 4}
 _DATA_ALIGNMENT = 4096
 _MAX_DIMENSIONS = 64
 
@@ -71,25 +74,33 @@ def data_start(opening: bytes, file_size: int) -> int:
     length = int.from_bytes(opening[:8], "little")
     bounded_json.check_size(length, MAX_HEADER_SIZE)
     if 8 + length > file_size:
-        raise FormatError("the header is longer than the file")
+        raise FormatError(f"cut short inside its header, by more than {8 + length - file_size:,} bytes")
     return 8 + length
 
 
-def parse(opening: bytes, file_size: int) -> Header:
+def read_header(reader: Reader) -> Header:
+    """Of any tool's file, which may hold types that ckptkit stores as plain bytes."""
+    opening = read_bytes(reader, 0, data_start(read_bytes(reader, 0, 8), reader.size))
+    return parse(opening, reader.size, _BITS_IN_OTHER_FILES)
+
+
+def parse(opening: bytes, file_size: int, bits: dict[str, int] = _BITS) -> Header:
     """Parse a file's header. `opening` must reach at least to `data_start`."""
     base = data_start(opening, file_size)
     body = bounded_json.parse_object(opening[8:base], MAX_HEADER_SIZE)
     metadata = body.pop(METADATA_KEY, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise FormatError("the header's metadata is not a map of strings")
-    spans = sorted((_parse_span(name, entry, base) for name, entry in body.items()), key=lambda span: span[3:])
+    spans = sorted((_parse_span(name, entry, base, bits) for name, entry in body.items()), key=lambda span: span[3:])
     position = base
     for span in spans:
         if span.start != position:
             raise FormatError(f"tensor {span.name!r} overlaps another or follows a gap")
         position = span.end
-    if position != file_size:
-        raise FormatError(f"the header describes {position:,} bytes, and the file has {file_size:,}")
+    if position > file_size:
+        raise FormatError(f"cut short by {position - file_size:,} bytes: it has {file_size:,} of {position:,}")
+    if position < file_size:
+        raise FormatError(f"too long: {file_size:,} bytes where the header describes {position:,}")
     return Header(base, spans, metadata)
 
 
@@ -102,10 +113,10 @@ def is_shape(value: Any) -> bool:
     )
 
 
-def _parse_span(name: str, entry: Any, base: int) -> Span:
+def _parse_span(name: str, entry: Any, base: int, bits: dict[str, int]) -> Span:
     try:
         dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        if is_shape(shape) and type(start) is type(end) is int and end - start == math.prod(shape) * ITEM_SIZES[dtype]:
+        if is_shape(shape) and type(start) is type(end) is int and 8 * (end - start) == math.prod(shape) * bits[dtype]:
             return Span(name, dtype, tuple(shape), base + start, base + end)
     except (KeyError, TypeError, ValueError):
         pass

@@ -18,6 +18,8 @@ _KINDS: dict[str, type[Exception]] = {
         errors.UnsupportedStateError,
         PermissionError,
         FileNotFoundError,
+        ConnectionError,
+        TimeoutError,
         OSError,
         TypeError,
         ValueError,

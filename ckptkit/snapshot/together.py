@@ -70,7 +70,7 @@ def check_directory_is_shared(call: Call, run: Run) -> None:
             try:
                 run.storage.make_dir(run.path)
                 probe = names.PROBE_PREFIX + os.urandom(8).hex()
-                run.storage.create_exclusive(run.storage.join(run.path, probe), b"")
+                run.storage.create_exclusive(run.storage.join(run.path, probe), probe.encode())
             except OSError as error:  # a reader need not be able to write
                 if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT):
                     raise

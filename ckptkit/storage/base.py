@@ -20,16 +20,23 @@ class Reader(Protocol):
     """One open file. Threads may share it."""
 
     size: int
+    threads: int
+    """How many it takes to read at full speed."""
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        """Fill `buffer` from `offset`, and return the count: short only at the end of the file."""
+        """Fill `buffer` from `offset`, and return the count: short only at the end of the file.
+
+        On a store, where nothing holds a file open, FileNotFoundError says that it was removed or replaced.
+        """
 
 
 class Writer(Protocol):
-    """One file that nobody can see yet. Threads may share it."""
+    """One file that nobody can see yet. As many threads as it says may share it."""
+
+    threads: int
 
     def write_block(self, offset: int, data: memoryview) -> None:
-        """Write at a multiple of BLOCK_SIZE, in any order. Only the last block may be short."""
+        """Write at a multiple of BLOCK_SIZE, in any order if it allows threads. Only the last block may be short."""
 
 
 class Lock(Protocol):
@@ -38,6 +45,9 @@ class Lock(Protocol):
 
 class Storage(ABC):
     """Files and directories. A change to a directory is durable once `sync_dir` has returned."""
+
+    is_remote = False
+    """Each call is a request: slow, and perhaps carried out after it has raised."""
 
     @abstractmethod
     def join(self, directory: str, name: str) -> str: ...
@@ -69,7 +79,10 @@ class Storage(ABC):
 
     @abstractmethod
     def create_exclusive(self, path: str, data: bytes) -> None:
-        """Create a small marker, or raise FileExistsError. Only its name is made to last."""
+        """Create a small marker, or raise FileExistsError. Only its name is made to last.
+
+        A store takes a marker that already holds `data` for its own first attempt, so make it a random token.
+        """
 
     @abstractmethod
     def duplicate(self, source: str, target: str) -> None:
@@ -104,6 +117,13 @@ class Storage(ABC):
     @abstractmethod
     def lock(self, path: str) -> Lock | None:
         """Take a lock that dies with this process, or raise BlockingIOError. None if nothing can lock."""
+
+    def identity(self, path: str) -> str:
+        """The same for all names of one directory, and for no other."""
+        return self.resolve(path)
+
+    def abort_uploads(self, directory: str, likely_names: list[str]) -> None:  # noqa: B027
+        """Free what a dead writer's uploads hold in a store, where no listing of files shows it."""
 
     def write_bytes(self, path: str, data: bytes) -> None:
         view = memoryview(data)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ckptkit.storage import system
 from ckptkit.storage.base import BLOCK_SIZE
+from ckptkit.storage.parallel import THREADS
 
 
 @contextmanager
@@ -22,6 +23,8 @@ def naming(path: str) -> Iterator[None]:
 
 class OpenFile:
     """A descriptor, and if `direct_flags` are given a second one for direct I/O. It closes only that one."""
+
+    threads = THREADS
 
     def __init__(self, fd: int, path: str, direct_flags: int | None) -> None:
         self.fd = fd

@@ -79,6 +79,7 @@ def for_each(
     items: Sequence[T],
     work: Callable[[T, memoryview], None],
     buffer_size: int,
+    threads: int = THREADS,
     new_buffer: Callable[[int], memoryview] = aligned_buffer,
 ) -> None:
     """Call `work(item, buffer)` for every item. Each thread reuses one buffer."""
@@ -96,6 +97,6 @@ def for_each(
             work(items[index], buffer)
 
     with Crew() as crew:
-        for _ in range(min(THREADS, len(items)) - 1):
+        for _ in range(min(threads, len(items)) - 1):
             crew.start(drain)
         drain()

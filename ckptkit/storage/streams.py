@@ -76,7 +76,7 @@ class _BlockStream(io.RawIOBase):
             self._writer.write_block(self._offset, self._buffer[: self._filled])
 
     def dismiss_threads(self) -> None:
-        for _ in range(THREADS):
+        for _ in range(self._writer.threads):
             self._full.put(None)
 
     def _append(self, view: memoryview) -> None:
@@ -89,7 +89,7 @@ class _BlockStream(io.RawIOBase):
                 self._send_block()
 
     def _send_block(self) -> None:
-        if self._threads < THREADS and self._crew.start(self._write_blocks):
+        if self._threads < self._writer.threads and self._crew.start(self._write_blocks):
             self._threads += 1
             self._free.put(aligned_buffer(BLOCK_SIZE))
         if self._threads:
@@ -153,12 +153,14 @@ class ReadStream(io.RawIOBase):
         def read(start: int, _: memoryview) -> None:
             counts.append(self._reader.read_into(self._position + start, view[start : start + 2 * HUGE_PAGE]))
 
-        for_each(range(0, len(view), 2 * HUGE_PAGE), read, 0)
+        for_each(range(0, len(view), 2 * HUGE_PAGE), read, 0, self._reader.threads)
         return sum(counts)
 
 
 class StreamReader:
     """The rest of a seekable file object as a `Reader`. It leaves the position where it was."""
+
+    threads = THREADS
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -52,6 +52,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | N
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, stride or ())
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, for as long as the caller holds the tensor."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
 def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether these strides only reorder the dimensions, with no gap and no overlap."""
     expected = 1

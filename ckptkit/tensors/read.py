@@ -90,7 +90,8 @@ class TensorReader:
             meter.advance(len(block))
 
         meter.expect(sum(min(file.block_size, file.record.size - index * file.block_size) for file, index in blocks))
-        for_each(blocks, read_block, max((file.buffer_size for file in files), default=0))
+        if files:
+            for_each(blocks, read_block, max(file.buffer_size for file in files), files[0].threads)
 
     def _expect_shards(self, group: ShardGroup) -> None:
         overlapping: dict[Box, dict[int, Box]] = {}

@@ -42,7 +42,13 @@ class TensorFile:
             meter.advance(len(block))
 
         with storage.create(path, self.size) as writer:
-            for_each(starts, write_block, min(BLOCK_SIZE, self.size), cuda.block_buffers(self.tensors.values()))
+            for_each(
+                starts,
+                write_block,
+                min(BLOCK_SIZE, self.size),
+                writer.threads,
+                cuda.block_buffers(self.tensors.values()),
+            )
         return tuple(described[start] for start in starts)
 
     def _gather(self, block: memoryview, base: int, pieces: checksums.Pieces) -> None:

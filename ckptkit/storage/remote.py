@@ -1,0 +1,284 @@
+"""Any fsspec file system. Paths are URLs, and only calls that take a name literally are used."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import fsspec
+
+from ckptkit.storage.base import BLOCK_SIZE, Entry, Lock, Reader, Storage, Writer, read_bytes
+from ckptkit.storage.retries import Retrier
+from ckptkit.storage.temporary import temporary_name
+
+T = TypeVar("T")
+
+CONNECTIONS = 16
+PAGE_SIZE = 256 << 10
+
+_PACKAGES = {
+    **dict.fromkeys(("s3", "s3a"), "s3fs"),
+    **dict.fromkeys(("gs", "gcs"), "gcsfs"),
+    **dict.fromkeys(("abfs", "abfss", "az"), "adlfs"),
+}
+_CACHED_PAGES = 64
+_memory_turn = threading.Lock()
+
+
+def check_driver(scheme: str) -> None:
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except (ImportError, ValueError) as error:
+        if package := _PACKAGES.get(scheme):
+            raise ImportError(f"{scheme}:// URLs need the package {package}: pip install {package}") from error
+        raise type(error)(f"there is no fsspec driver for {scheme}:// URLs ({error})") from None
+
+
+class RemoteStorage(Storage):
+    """A directory that does not exist is an empty one, as in a bucket."""
+
+    is_remote = True
+
+    def __init__(self, url: str, shown_as: str, options: dict[str, Any], retrier: Retrier) -> None:
+        self.retrier = retrier
+        self._url, self._shown_as, self._options = url, shown_as, options
+        self._scheme = url.partition("://")[0]
+        self._has_buckets = self._scheme in _PACKAGES
+        self._has_directories = not self._has_buckets and self._scheme != "memory"
+        self._has_seen_bucket = False
+        self._driver: tuple[int, Any] | None = None
+        self._connecting = threading.Lock()
+        # Drivers with an event loop are made for threads. Others may have a single connection.
+        self._is_concurrent = fsspec.get_filesystem_class(self._scheme).async_impl
+        self._turn: AbstractContextManager[Any] = _memory_turn if self._scheme == "memory" else threading.Lock()
+
+    @property
+    def fs(self) -> Any:
+        """A driver of our own, since settings are changed on it; and a new one after a fork."""
+        with self._connecting:
+            if self._driver is None or self._driver[0] != os.getpid():
+                self._driver = os.getpid(), self._connect()
+            return self._driver[1]
+
+    def _connect(self, **overrides: Any) -> Any:
+        options = {**self._options, "use_listings_cache": False, "skip_instance_cache": True, **overrides}
+        return fsspec.core.url_to_fs(self._url, **options)[0]
+
+    def native(self, path: str) -> str:
+        """As the driver names it. A signed URL keeps its signature."""
+        return self.fs._strip_protocol(self._url.rstrip("/") if path == self._shown_as else path)  # type: ignore[no-any-return]
+
+    def request(self, path: str, call: Callable[[Any, str], T], *, repeatable: bool = True) -> T:
+        """`call(driver, native path)`."""
+
+        def attempt() -> T:
+            with nullcontext() if self._is_concurrent else self._turn:
+                try:
+                    return call(self.fs, self.native(path))
+                except FileNotFoundError:
+                    self._check_bucket(path)
+                    raise
+
+        return (self.retrier.call if repeatable else self.retrier.once)(path, attempt)
+
+    def join(self, directory: str, name: str) -> str:
+        return directory + name if directory.endswith("/") else f"{directory}/{name}"
+
+    def split(self, path: str) -> tuple[str, str]:
+        scheme, _, rest = path.partition("://")
+        parent, _, name = rest.rpartition("/")
+        return f"{scheme}://{parent}", name
+
+    def resolve(self, path: str) -> str:
+        return path
+
+    def identity(self, path: str) -> str:
+        return fsspec.utils.tokenize(path, sorted(self._options.items()))  # type: ignore[no-any-return]
+
+    def stat(self, path: str) -> Entry:
+        return _entry(self.request(path, lambda fs, native: fs.info(native)))
+
+    def names(self, directory: str) -> list[str]:
+        return list(self.entries(directory))
+
+    def entries(self, directory: str) -> dict[str, Entry]:
+        def list_it(fs: Any, native: str) -> dict[str, Entry]:
+            found = {info["name"].rstrip("/"): info for info in fs.ls(native, detail=True)}
+            if (itself := found.pop(native.rstrip("/"), None)) and itself["type"] == "file" and itself["size"]:
+                raise NotADirectoryError
+            return {name.rpartition("/")[2]: _entry(info) for name, info in found.items()}
+
+        with suppress(FileNotFoundError):
+            return self.request(directory, list_it)
+        return {}
+
+    def open(self, path: str, *, once: bool = False) -> AbstractContextManager[Reader]:
+        def fetch(offset: int, buffer: memoryview) -> None:
+            def get(fs: Any, native: str) -> None:
+                data = fs.cat_file(native, start=offset, end=offset + len(buffer))
+                if len(data) != len(buffer):
+                    raise ConnectionError if fs.info(native)["size"] == size else FileNotFoundError
+                buffer[:] = data
+
+            self.request(path, get)
+
+        if (size := self.stat(path).size) is None:
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        return nullcontext(RangeReader(size, fetch, cached=not once))
+
+    @contextmanager
+    def create(self, path: str, size: int | None = None) -> Iterator[Writer]:
+        """A bucket shows an object only when its upload is complete. Elsewhere a rename does that."""
+        directory, name = self.split(path)
+        target = path if self._has_buckets else self.join(directory, temporary_name(name))
+        upload = _Upload(self, target)
+        try:
+            yield upload
+            upload.finish()
+            if target != path:
+                self.rename(target, path)
+        except BaseException:
+            with suppress(OSError):
+                upload.abort()
+            with suppress(OSError):
+                if target != path:
+                    self.remove(target)
+            raise
+
+    def create_exclusive(self, path: str, data: bytes) -> None:
+        try:
+            self.request(path, lambda fs, native: self._put_if_absent(fs, native, data))
+        except FileExistsError:
+            with self.open(path) as reader:  # it is ours if an earlier attempt only lost its reply
+                if not data or read_bytes(reader, 0, len(data) + 1) != data:
+                    raise
+
+    def _put_if_absent(self, fs: Any, native: str, data: bytes) -> None:
+        if fs.exists(native):  # not every driver knows the mode
+            raise FileExistsError
+        fs.pipe_file(native, data, mode="create")
+
+    def duplicate(self, source: str, target: str) -> None:
+        """Through this process: not every driver can copy, and some return before the copy is done."""
+        with self.open(source, once=True) as reader, self.create(target, reader.size) as writer:
+            for offset in range(0, reader.size, BLOCK_SIZE):
+                writer.write_block(offset, memoryview(read_bytes(reader, offset, BLOCK_SIZE)))
+
+    def rename(self, source: str, target: str) -> None:
+        if self._has_buckets:
+            self.duplicate(source, target)
+        elif type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # that one would expand brackets in the names
+            self.request(source, lambda fs, native: fs.cp_file(native, self.native(target)))
+        else:
+            self.request(source, lambda fs, native: fs.mv(native, self.native(target)), repeatable=False)
+            return
+        self.remove(source)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.request(path, lambda fs, native: fs.rm_file(native))
+
+    def make_dir(self, path: str) -> None:
+        if self._has_directories:  # elsewhere it would create a bucket
+            self.request(path, lambda fs, native: fs.makedirs(native, exist_ok=True))
+
+    def remove_dir(self, path: str) -> None:
+        if self._has_directories and not self.entries(path):
+            with suppress(FileNotFoundError):
+                self.request(path, lambda fs, native: fs.rmdir(native))
+
+    def sync_dir(self, path: str) -> None:
+        pass
+
+    def remove_abandoned(self, directory: str) -> None:
+        pass
+
+    def free_space(self, directory: str) -> int | None:
+        return None
+
+    def lock(self, path: str) -> Lock | None:
+        return None
+
+    def _check_bucket(self, path: str) -> None:
+        """Drivers report a missing bucket like a missing file."""
+        if self._has_buckets and not self._has_seen_bucket:
+            try:
+                self.fs.info(self.native(path).partition("/")[0])
+            except FileNotFoundError:
+                raise OSError(errno.ENXIO, "no such bucket or container") from None
+            except Exception as error:
+                if "forbidden" not in str(error).lower() and "authoriz" not in str(error).lower():
+                    raise
+            self._has_seen_bucket = True  # or we may use its objects, and not ask about the bucket itself
+
+
+class RangeReader:
+    """`fetch` fills a buffer, or raises FileNotFoundError if the object is gone. Small reads share pages."""
+
+    threads = CONNECTIONS
+
+    def __init__(
+        self, size: int, fetch: Callable[[int, memoryview], None], *, cached: bool, start: bytes = b""
+    ) -> None:
+        def page(number: int) -> memoryview:
+            buffer = memoryview(bytearray(min(PAGE_SIZE, size - number * PAGE_SIZE)))
+            if number == 0 and len(start) == len(buffer):
+                return memoryview(start)
+            fetch(number * PAGE_SIZE, buffer)
+            return buffer
+
+        self.size = size
+        self._fetch, self._page = fetch, lru_cache(_CACHED_PAGES)(page) if cached else None
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        buffer, done = buffer[: max(0, self.size - offset)], 0
+        if buffer and (self._page is None or len(buffer) > PAGE_SIZE):
+            self._fetch(offset, buffer)
+            return len(buffer)
+        while self._page and done < len(buffer):
+            number, start = divmod(offset + done, PAGE_SIZE)
+            piece = self._page(number)[start : start + len(buffer) - done]
+            buffer[done : done + len(piece)] = piece
+            done += len(piece)
+        return done
+
+
+class _Upload:
+    """A small file in one request. A large one as the driver's own stream, which only the driver can retry."""
+
+    threads = 1
+
+    def __init__(self, storage: RemoteStorage, path: str) -> None:
+        self._storage, self._path = storage, path
+        self._whole = b""
+        self._stream: Any = None
+
+    def write_block(self, offset: int, data: memoryview) -> None:
+        if offset == 0 and len(data) < BLOCK_SIZE:
+            self._whole = bytes(data)
+            return
+        if offset == 0:
+            self._stream = self._storage.request(self._path, lambda fs, native: fs.open(native, "wb"))
+        self._storage.request(self._path, lambda *_: self._stream.write(bytes(data)), repeatable=False)
+
+    def finish(self) -> None:
+        if self._stream is None:
+            self._storage.request(self._path, lambda fs, native: fs.pipe_file(native, self._whole))
+        else:
+            self._storage.request(self._path, lambda *_: self._stream.close(), repeatable=False)
+
+    def abort(self) -> None:
+        """Closing a driver's buffered file would publish it, and so would collecting it."""
+        if isinstance(self._stream, fsspec.spec.AbstractBufferedFile):
+            self._stream.closed = True
+            self._storage.request(self._path, lambda *_: self._stream.discard(), repeatable=False)
+        elif self._stream is not None:
+            self.finish()  # under its temporary name
+
+
+def _entry(info: dict[str, Any]) -> Entry:
+    is_dir = info["type"] == "directory"
+    return Entry(None if is_dir else info["size"], is_dir)

@@ -1,0 +1,226 @@
+"""S3 through s3fs's client, one request at a time.
+
+s3fs's file objects upload their parts in turn and publish what they have after an error, and its
+listings take some errors for an empty directory.
+"""
+
+import asyncio
+import errno
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+from ckptkit.storage.base import BLOCK_SIZE, Entry, Reader, Writer
+from ckptkit.storage.remote import CONNECTIONS, PAGE_SIZE, RangeReader, RemoteStorage
+from ckptkit.storage.retries import status_of
+
+T = TypeVar("T")
+
+MAX_PARTS = 10_000
+
+_BLOCKS_IN_LATE_PARTS = 8
+_UPLOAD_TOKEN = "ckptkit-upload"
+_SHORTEST_LIMIT_ON_A_REQUEST = 30.0
+
+
+class S3Storage(RemoteStorage):
+    def _connect(self, **overrides: Any) -> Any:
+        config = {
+            "max_pool_connections": 2 * CONNECTIONS,
+            "read_timeout": min(60.0, self.retrier.longest_outage),
+            **self._options.get("config_kwargs", {}),
+            "retries": {"total_max_attempts": 1},  # ours alone, or the deadlines would multiply
+        }
+        fs = super()._connect(config_kwargs=config)
+        fs.retries = 1
+        return fs
+
+    def call(self, path: str, method: str, **parameters: Any) -> Any:
+        return self.request(path, lambda fs, native: self._run(_call(fs, native, method, **parameters)))
+
+    def stat(self, path: str) -> Entry:
+        if "/" in self.native(path):
+            with suppress(FileNotFoundError), self.open(path, once=True) as reader:
+                return Entry(reader.size)
+        if self._list(path, MaxKeys=1).get("Contents") or "/" not in self.native(path):
+            return Entry(None, is_dir=True)
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+    def entries(self, directory: str) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        following: dict[str, str] = {}
+        while True:
+            page = self._list(directory, Delimiter="/", **following)
+            for each in page.get("CommonPrefixes", ()):
+                entries[each["Prefix"][:-1].rpartition("/")[2]] = Entry(None, is_dir=True)
+            for each in page.get("Contents", ()):
+                entries[each["Key"].rpartition("/")[2]] = Entry(each["Size"])
+            if not page.get("IsTruncated"):
+                return {name: entry for name, entry in entries.items() if name}  # some tools mark folders so
+            following = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def open(self, path: str, *, once: bool = False) -> AbstractContextManager[Reader]:
+        """With a GET, since the answer to a HEAD does not tell a missing bucket from a missing key."""
+
+        def fetch(offset: int, buffer: memoryview) -> None:
+            self.request(path, lambda fs, native: self._run(_get(fs, native, offset, buffer, IfMatch=version)))
+
+        start = memoryview(bytearray(1 if once else PAGE_SIZE))
+        size, version = self.request(path, lambda fs, native: self._run(_get(fs, native, 0, start)))
+        return nullcontext(RangeReader(size, fetch, cached=not once, start=bytes(start[:size])))
+
+    @contextmanager
+    def create(self, path: str, size: int | None = None) -> Iterator[Writer]:
+        upload = _MultipartUpload(self, path, size)
+        try:
+            yield upload
+            upload.finish()
+        except BaseException:
+            with suppress(OSError):
+                upload.abort()
+            raise
+
+    def duplicate(self, source: str, target: str) -> None:
+        self.request(source, lambda fs, native: self._run(fs._cp_file(native, self.native(target))))
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.call(path, "delete_object")
+
+    def abort_uploads(self, directory: str, likely_names: list[str]) -> None:
+        key = self.native(directory).partition("/")[2]
+        # MinIO lists an upload only under its whole key.
+        for prefix in (f"{key}/{name}" for name in ("", *likely_names)):
+            with suppress(PermissionError, FileNotFoundError):
+                for upload in self.call(directory, "list_multipart_uploads", Prefix=prefix).get("Uploads", ()):
+                    path = self.join(directory, upload["Key"][len(key) + 1 :])
+                    self.call(path, "abort_multipart_upload", UploadId=upload["UploadId"])
+
+    def _list(self, directory: str, **parameters: Any) -> Any:
+        key = self.native(directory).partition("/")[2]
+        return self.call(directory, "list_objects_v2", Prefix=key and f"{key}/", **parameters)
+
+    def _put_if_absent(self, fs: Any, native: str, data: bytes) -> None:
+        try:
+            self._run(_call(fs, native, "put_object", Body=data, IfNoneMatch="*"))
+        except OSError as error:
+            status = status_of(error)[0]
+            if status == 412:
+                raise FileExistsError from None
+            if status != 501:
+                raise
+            with suppress(FileNotFoundError):  # a store without conditional writes
+                self._run(_call(fs, native, "head_object"))
+                raise FileExistsError from None
+            self._run(_call(fs, native, "put_object", Body=data))
+
+    def _check_bucket(self, path: str) -> None:
+        """S3's own error says which is missing."""
+
+    def _run(self, request: Coroutine[Any, Any, T]) -> T:
+        """On the driver's event loop. After Ctrl-C it is cancelled, and has let go of its buffer."""
+        limit = max(_SHORTEST_LIMIT_ON_A_REQUEST, 2 * self.retrier.longest_outage)
+        loop, is_over = self.fs.loop, threading.Event()
+        tasks: list[asyncio.Task[T]] = []
+
+        def start() -> None:
+            tasks.append(loop.create_task(asyncio.wait_for(request, limit)))
+            tasks[0].add_done_callback(lambda _: is_over.set())
+
+        loop.call_soon_threadsafe(start)
+        try:
+            is_over.wait()
+        except BaseException:
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            is_over.wait()
+            raise
+        return tasks[0].result()
+
+
+async def _call(fs: Any, native: str, method: str, **parameters: Any) -> Any:
+    bucket, key, version = fs.split_path(native)
+    where = {"Bucket": bucket} | ({} if "Prefix" in parameters else {"Key": key})
+    return await fs._call_s3(method, **where, **({"VersionId": version} if version else {}), **parameters)
+
+
+async def _get(fs: Any, native: str, offset: int, buffer: memoryview, **condition: str) -> tuple[int, str]:
+    """Fill the buffer as far as the object reaches. Returns the object's size and version."""
+    try:
+        reply = await _call(fs, native, "get_object", Range=f"bytes={offset}-{offset + len(buffer) - 1}", **condition)
+    except OSError as error:
+        status = status_of(error)[0]
+        if status == 416 and not condition:  # an empty object has no range
+            return 0, ""
+        if status in (412, 416):
+            raise FileNotFoundError("replaced while it was being read") from None
+        raise
+    done = 0
+    try:
+        while chunk := await reply["Body"].read(len(buffer)):
+            buffer[done : done + len(chunk)] = chunk
+            done += len(chunk)
+    finally:
+        reply["Body"].close()
+    size = int(reply.get("ContentRange", f"/{reply['ContentLength']}").rpartition("/")[2])
+    if done != min(len(buffer), size - offset):
+        raise ConnectionError("the reply was cut short")
+    return size, reply["ETag"]
+
+
+class _MultipartUpload:
+    """A part is one block, or several where there would be too many. Nothing shows before `finish`."""
+
+    threads = CONNECTIONS
+
+    def __init__(self, storage: S3Storage, path: str, size: int | None) -> None:
+        self._call: Callable[..., Any] = lambda method, **parameters: storage.call(path, method, **parameters)
+        self._metadata = {**storage.fs.s3_additional_kwargs.get("Metadata", {}), _UPLOAD_TOKEN: os.urandom(16).hex()}
+        # Blocks up to `_single_blocks` are a part each; later ones go in groups.
+        self._single_blocks = MAX_PARTS // 2 if size is None else 0
+        self._group = _BLOCKS_IN_LATE_PARTS if size is None else max(1, -(-size // (BLOCK_SIZE * MAX_PARTS)))
+        self._waiting: dict[int, dict[int, bytes]] = {}
+        self._tags: dict[int, str] = {}
+        self._id: str | None = None
+        self._turn = threading.Lock()
+
+    def write_block(self, offset: int, data: memoryview) -> None:
+        index = offset // BLOCK_SIZE
+        late = index - self._single_blocks
+        part, count = (index, 1) if late < 0 else (self._single_blocks + late // self._group, self._group)
+        block = bytes(data)
+        with self._turn:
+            blocks = self._waiting.setdefault(part, {})
+            blocks[index] = block
+            is_ready = len(blocks) == count and (offset > 0 or len(data) == BLOCK_SIZE)
+        if is_ready:
+            self._send(part)
+
+    def finish(self) -> None:
+        if self._id is None and set(self._waiting) <= {0}:
+            self._call("put_object", Body=self._take(0), Metadata=self._metadata)
+            return
+        for part in list(self._waiting):
+            self._send(part)
+        parts = [{"PartNumber": part + 1, "ETag": tag} for part, tag in sorted(self._tags.items())]
+        try:
+            self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+        except FileNotFoundError:  # the upload is gone: completed, if an earlier attempt only lost its reply
+            stored = {key.lower(): value for key, value in self._call("head_object")["Metadata"].items()}
+            if stored.get(_UPLOAD_TOKEN) != self._metadata[_UPLOAD_TOKEN]:
+                raise
+
+    def abort(self) -> None:
+        if self._id is not None:
+            self._call("abort_multipart_upload", UploadId=self._id)
+
+    def _take(self, part: int) -> bytes:
+        return b"".join(block for _, block in sorted(self._waiting.pop(part, {}).items()))
+
+    def _send(self, part: int) -> None:
+        with self._turn:
+            if self._id is None:
+                self._id = self._call("create_multipart_upload", Metadata=self._metadata)["UploadId"]
+        reply = self._call("upload_part", UploadId=self._id, PartNumber=part + 1, Body=self._take(part))
+        self._tags[part] = reply["ETag"]

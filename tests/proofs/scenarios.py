@@ -1,0 +1,130 @@
+"""What is going on when the fault comes, and the rule that must hold after it."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import ckptkit
+from ckptkit import Last
+from tests.support import assert_same, marked
+
+RUN, FILE = "new/run", "dir/model.pt"
+
+
+def save(place, step, version, **options):
+    """Later saves have higher versions, also of one step."""
+    with place.manager(RUN, **options) as manager:
+        manager.restore(marked(0))
+        manager.save(step, marked(version))
+        return version
+
+
+@contextmanager
+def quietly():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ckptkit.CheckpointWarning)
+        yield
+
+
+@dataclass
+class Scenario:
+    """`action` returns the version that it has had acknowledged."""
+
+    prepare: Callable
+    action: Callable
+    acknowledged_before: int = 0
+    damaged: tuple[str, ...] = ()
+
+    def check(self, place, acknowledged):
+        version = self._restored(place)
+        assert version >= acknowledged, f"version {acknowledged} was acknowledged, and a restore gives {version}"
+        self._check_no_new_damage(place)
+        with quietly():
+            self.recover(place, 9)
+        assert self._restored(place) == 9
+        self._check_no_litter(place)
+
+    def recover(self, place, version=8):
+        return save(place, version, version, keep=Last(1))
+
+    def _restored(self, place):
+        state = marked(0)
+        with quietly():
+            place.manager(RUN).restore(state, rng=False)
+        assert_same(state, marked(state["mark"]))
+        return state["mark"]
+
+    def _check_no_new_damage(self, place):
+        if place.names(RUN):
+            try:
+                items = place.verify(RUN).items
+            except ckptkit.NoCheckpointError:
+                items = ()
+            faulty = tuple(item.path.rpartition("/")[2] for item in items if item.status in ("damaged", "unreadable"))
+            assert faulty == self.damaged, f"{faulty} look damaged"
+
+    def _check_no_litter(self, place):
+        assert [name[:13] for name in place.steps(RUN)] == [*self.damaged, "step-00000009"]
+
+
+class DropIn(Scenario):
+    def recover(self, place, version=8):
+        place.save(marked(version), FILE, backups=2)
+        return version
+
+    def _restored(self, place):
+        loaded = place.load(FILE)
+        assert_same(loaded, marked(loaded["mark"]))
+        return loaded["mark"]
+
+    def _check_no_new_damage(self, place):
+        versions = {place.load(f"dir/{name}")["mark"] for name in place.names("dir") if not name.endswith(".tmp")}
+        assert {3: 2, 4: 3}.get(max(versions), min(versions)) in versions, "the last version has no backup"
+
+    def _check_no_litter(self, place):
+        assert len([name for name in place.names("dir") if not name.endswith(".tmp")]) == 3
+
+
+THINNING = [Last(1), Last(2, weights_only=True)]
+
+
+def two_saves(place, keep=None):
+    for step in (1, 2):
+        save(place, step, step, keep=keep)
+
+
+def with_leftovers(place):
+    """A save that stopped early, one that committed and kept its marker, and a thinning that stopped."""
+    two_saves(place)
+    place.write(f"{RUN}/step-00000001/.thinned", b"")
+    place.write(f"{RUN}/step-00000002/.incomplete", b"token")
+    for name in (".incomplete", "model.safetensors", "state.json"):
+        place.write(f"{RUN}/step-00000004/{name}", b"partial")
+
+
+def with_damage(place):
+    two_saves(place)
+    place.flip_bit(f"{RUN}/step-00000002/state.safetensors")
+
+
+def with_backups(place):
+    place.write("dir/.model.pt.backup-1", b"")
+    for version in (1, 2, 3):
+        place.save(marked(version), FILE, backups=2)
+
+
+def replace_file(place):
+    place.save(marked(4), FILE, backups=2)
+    return 4
+
+
+SCENARIOS = {
+    "a first save": Scenario(lambda place: None, lambda place: save(place, 1, 1)),
+    "a save that prunes": Scenario(two_saves, lambda place: save(place, 3, 3, keep=Last(1)), 2),
+    "a second save of a step": Scenario(two_saves, lambda place: save(place, 2, 3), 2),
+    "thinning": Scenario(lambda place: two_saves(place, THINNING), lambda place: save(place, 3, 3, keep=THINNING), 2),
+    "sweeping leftovers": Scenario(with_leftovers, lambda place: save(place, 3, 3), 2),
+    "a restore that falls back": Scenario(with_damage, lambda place: save(place, 2, 3), 1, ("step-00000002",)),
+    "the drop-in with backups": DropIn(with_backups, replace_file, 3),
+}

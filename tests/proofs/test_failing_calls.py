@@ -1,0 +1,152 @@
+"""Fail the Nth call of the storage interface, for every N."""
+
+import errno
+import itertools
+import math
+import os
+import random
+from contextlib import contextmanager
+
+import pytest
+
+from ckptkit.storage import Storage, files, remote, s3, system
+from tests.places import Place
+from tests.proofs.scenarios import RUN, SCENARIOS, quietly
+from tests.support import marked, steps_of
+
+ERRORS = {
+    "EIO": lambda: OSError(errno.EIO, "injected"),
+    "ENOSPC": lambda: OSError(errno.ENOSPC, "injected"),
+    "KeyboardInterrupt": KeyboardInterrupt,
+}
+STORAGE_CALLS = sorted((Storage.__abstractmethods__ | {"abort_uploads"}) - {"join", "split", "resolve"})
+FILE_CALLS = [
+    *((reader, "read_into") for reader in (files.FileReader, remote.RangeReader)),
+    *((writer, "write_block") for writer in (files.FileWriter, remote._Upload, s3._MultipartUpload)),
+    *((writer, "finish") for writer in (remote._Upload, s3._MultipartUpload)),
+    (system, "fsync"),
+]
+
+
+class Fault:
+    """Call number `first` fails, and if `persistent` all later ones. A `late` one has had its effect."""
+
+    def __init__(self, first, make_error=ERRORS["EIO"], persistent=False, late=False):
+        self.first, self.last, self.make_error, self.late = first, math.inf if persistent else first, make_error, late
+        self.failed = []
+
+    def __repr__(self):
+        return f"{self.make_error()!r} in calls {self.first} to {self.last} {self.failed[:1]}, late={self.late}"
+
+    @contextmanager
+    def injected(self, place):
+        counter = itertools.count()
+
+        def wrap(name, function):
+            def call(*arguments, **options):
+                if not self.first <= next(counter) <= self.last:
+                    return function(*arguments, **options)
+                self.failed.append(name)
+                if self.late and len(self.failed) == 1 and name != "lock":
+                    function(*arguments, **options)
+                raise self.make_error()
+
+            return call
+
+        with pytest.MonkeyPatch.context() as patch:
+            for owner, name in (*((type(place.storage), name) for name in STORAGE_CALLS), *FILE_CALLS):
+                patch.setattr(owner, name, wrap(name, getattr(owner, name)))
+            yield
+
+    def strike(self, place, action, acknowledged):
+        """What stands acknowledged afterwards. Nothing but the fault itself may come out."""
+        with self.injected(place), quietly():
+            try:
+                return action(place)
+            except (OSError, KeyboardInterrupt) as error:
+                assert self.failed and (isinstance(error, KeyboardInterrupt) or "injected" in str(error)), error
+                return acknowledged
+
+
+@pytest.fixture(autouse=True)
+def no_real_syncs(monkeypatch):
+    """Nothing here cuts the power, and they would take most of the time."""
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+
+
+def copies(place, scenario):
+    """Fresh copies of the scenario's start, without end."""
+    template = Place(place / "template", place.options)
+    scenario.prepare(template)
+    contents = place.files("template")
+    for number in itertools.count():
+        place.fill(str(number), contents)
+        yield Place(place / str(number), place.options)
+        if place.fs.exists(place / str(number)):
+            place.fs.rm(place / str(number), recursive=True)
+
+
+def check(scenario, place, acknowledged, *faults):
+    try:
+        scenario.check(place, acknowledged)
+    except Exception as error:
+        raise AssertionError(f"after {faults}") from error
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_fault_at_any_call(place, name, torture, tally):
+    """The quick form takes each call through every error on a disk, and through one elsewhere."""
+    scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
+    fresh, kinds = copies(place, scenario), list(itertools.product(ERRORS.values(), (False, True), (False, True)))
+    is_slow = place.root.startswith("s3")
+    for number in itertools.count():
+        if is_slow or not (torture or place.is_local):
+            chosen = chance.sample(kinds, 3 if torture else 1)
+        else:
+            chosen = kinds if torture else [(*kind[:2], chance.random() < 0.5) for kind in kinds[::2]]
+        for kind in chosen if torture or not is_slow or number % 6 == len(name) % 6 else ():
+            fault, copy = Fault(number, *kind), next(fresh)
+            check(scenario, copy, fault.strike(copy, scenario.action, scenario.acknowledged_before), fault)
+            cases += bool(fault.failed)
+            if not fault.failed:
+                assert number > 7
+                tally("storage calls failed", cases)
+                return
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
+    """The first is persistent, so it leaves the most to recover from. The quick form tries one second for each."""
+    scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
+    fresh, errors = copies(Place(str(tmp_path)), scenario), list(ERRORS.values())
+    for number in itertools.count():
+        for later in itertools.count() if torture else [chance.randrange(10 if "drop-in" in name else 90)]:
+            first = Fault(number, chance.choice(errors), persistent=True, late=chance.random() < 0.5)
+            second, copy = (
+                Fault(later, chance.choice(errors), chance.random() < 0.5, chance.random() < 0.5),
+                next(fresh),
+            )
+            acknowledged = first.strike(copy, scenario.action, scenario.acknowledged_before)
+            if not first.failed:
+                tally("pairs of faults, the second in the recovery", cases)
+                return
+            acknowledged = second.strike(copy, scenario.recover, acknowledged)
+            check(scenario, copy, acknowledged, first, second)
+            if not second.failed:
+                break
+            cases += 1
+
+
+def test_a_failed_save_is_never_swallowed_leaves_no_litter_and_can_be_made_again(tmp_path):
+    for number in itertools.count():
+        place, fault = Place(str(tmp_path / str(number))), Fault(number)
+        manager = place.manager(RUN)
+        acknowledged = fault.strike(place, lambda _, manager=manager: manager.save(1, marked(1)).step, 0)
+        if not fault.failed:
+            break
+        # A look at what has been committed may fail without harm.
+        assert not acknowledged or fault.failed[0] in ("entries", "open", "read_into"), fault
+        assert steps_of(manager) == [1] or not place.names(RUN)
+        manager.save(1, marked(1))
+        assert steps_of(manager) == [1]
+    assert number > 20

@@ -1,0 +1,96 @@
+"""Cut the power at every system call, and show that no sync can be spared."""
+
+import os
+import random
+import re
+import shutil
+from contextlib import suppress
+
+import pytest
+
+from ckptkit import Last
+from tests.places import Place
+from tests.proofs.disk import Disk, Killed, Sync, write_tree
+from tests.proofs.scenarios import RUN, SCENARIOS, Scenario, quietly, save, two_saves
+from tests.support import ROOT, marked
+
+AFTER_A_KILL = "a new writer after one that was killed"
+# Syncs that one machine's disk cannot show: another rank's, and that of a file which the caller opened.
+OUT_OF_REACH = [("ckptkit/snapshot/write.py", "sync_dir"), ("ckptkit/dropin.py", "system.fsync")]
+
+
+@pytest.fixture(autouse=True)
+def no_real_syncs(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+
+
+def record(name, root):
+    root.mkdir()
+    place, scenario = Place(str(root)), SCENARIOS.get(name, Scenario(two_saves, None, 2))
+    scenario.prepare(place)
+    disk = Disk(root)
+    disk.acknowledge(scenario.acknowledged_before)
+    with disk.recording(), quietly():
+        if name == AFTER_A_KILL:
+            disk.kill_before = lambda sync: (root / RUN / "step-00000003/manifest.json").exists()
+            with suppress(Killed):
+                save(place, 3, 3)
+            disk.restart()
+            with place.manager(RUN, keep=Last(1)) as manager:  # step 3 is now the only way back
+                manager.restore(marked(0))
+                manager.save(4, marked(4), weights_only=True)
+        else:
+            disk.acknowledge(scenario.action(place))
+    return disk, scenario
+
+
+def check(scenario, files, acknowledged, root):
+    write_tree(root, files)
+    try:
+        scenario.check(Place(str(root)), acknowledged)
+    finally:
+        shutil.rmtree(root)
+
+
+@pytest.mark.parametrize("name", [*SCENARIOS, AFTER_A_KILL])
+def test_a_cut_at_any_call(tmp_path, name, torture, tally):
+    disk, scenario = record(name, tmp_path / "disk")
+    cuts = list(disk.cuts(random.Random(0), 2000 if torture else 4))
+    for files, acknowledged in cuts:
+        check(scenario, files, acknowledged, tmp_path / "after")
+    assert len(cuts) > 10
+    tally("states after a simulated power cut", len(cuts))
+
+
+def sync_sites():
+    for path in sorted((ROOT / "ckptkit").rglob("*.py")):
+        text, name = path.read_text(), str(path.relative_to(ROOT))
+        # The one inside sync_dir is left out with each of its callers.
+        text = re.sub(
+            r"def sync_dir.*?(?=\n    def )", lambda match: "\n" * match[0].count("\n"), text, flags=re.DOTALL
+        )
+        for number, line in enumerate(text.splitlines(), 1):
+            if (call := re.search(r"(?<=storage\.)sync_dir|system\.fsync", line)) and (
+                name,
+                call[0],
+            ) not in OUT_OF_REACH:
+                yield f"{name}:{number}"
+
+
+def test_leaving_out_any_one_sync_breaks_the_rule(tmp_path, tally):
+    names = ["a first save", AFTER_A_KILL, "the drop-in with backups", "thinning"]
+    recordings, sites = [record(name, tmp_path / name) for name in names], list(sync_sites())
+
+    def is_missed(site):
+        for disk, scenario in recordings:
+            if any(isinstance(event, Sync) and event.site == site for event in disk.log):
+                usual = list(disk.cuts(random.Random(0), 4))
+                for cut in disk.cuts(random.Random(0), 4, without=site):
+                    try:
+                        cut in usual or check(scenario, *cut, tmp_path / "after")
+                    except Exception:
+                        return True
+        return False
+
+    assert len(sites) >= 12 and [site for site in sites if not is_missed(site)] == []
+    tally("syncs shown to be needed", len(sites))

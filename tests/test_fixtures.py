@@ -1,0 +1,27 @@
+"""Checkpoints that earlier releases wrote."""
+
+import random
+import shutil
+
+import pytest
+
+import ckptkit
+from ckptkit.formats.manifest import FORMAT_VERSION
+from tests.fixtures import DIRECTORY, build
+from tests.proofs.scenarios import quietly
+from tests.support import assert_same, plain
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("kind", ["one-process", "sharded", "weights-only"])
+def test_it_opens_whole_and_the_run_goes_on(run, version, kind):
+    shutil.copytree(DIRECTORY / f"format-{version}" / kind, run)
+    expected, state, manager = plain(build(True)), build(False), ckptkit.CheckpointManager(run)
+    assert [(item.status, item.checkpoint.metrics) for item in ckptkit.verify(run).items] == [("ok", {"loss": 0.5})]
+    assert_same(ckptkit.load_weights(run), expected["model"])
+    if kind != "weights-only":
+        with quietly():  # of the number of ranks
+            assert manager.restore(state).step == 7
+        assert_same(plain(state), expected)
+        assert random.random() == random.Random(1).random()
+    assert manager.save(8, state).step == 8

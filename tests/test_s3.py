@@ -1,0 +1,214 @@
+"""A real S3 server, behind a proxy that fails."""
+
+import errno
+import itertools
+import json
+import logging
+import signal
+import subprocess
+import time
+import traceback
+
+import pytest
+import torch
+
+import ckptkit
+from ckptkit import CheckpointManager, Last
+from ckptkit.storage import BLOCK_SIZE, locate, s3
+from tests import s3_server
+from tests.places import Place
+from tests.proxy import FAULTS
+from tests.ranks import on_ranks
+from tests.support import assert_same, marked, start_python
+from tests.test_backends import LARGE
+from tests.test_sharding import build, gathered, train
+
+pytestmark = pytest.mark.s3
+
+
+@pytest.fixture
+def flaky(bucket, proxy):
+    """The same bucket, through the proxy."""
+    return Place(bucket.root, s3_server.options(proxy.port))
+
+
+def uploads_of(bucket, key):
+    return bucket.fs.call_s3("list_multipart_uploads", Bucket=bucket.root[5:], Prefix=key).get("Uploads", [])
+
+
+def is_part(request):
+    return "partNumber" in request.path
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_request_may_fail_once(bucket, flaky, proxy, fault, tally):
+    failing = set()
+
+    def first_attempt_only(request):
+        identity = (request.command, request.path, request.headers["Range"])
+        failing.symmetric_difference_update({identity})
+        return fault if identity in failing else None
+
+    proxy.fault = first_attempt_only
+    with flaky.manager(keep=Last(1)) as manager:
+        manager.save(1, marked(1))
+        manager.save(2, LARGE)
+        assert_same(manager.load(), LARGE)
+    for value in (1, marked(2)):
+        flaky.save(value, "model.pt", backups=1)
+    assert_same(flaky.load("model.pt"), marked(2))
+    assert bucket.steps() == ["step-00000002"] and len(bucket.names()) == 4 and bucket.verify().ok
+    assert bucket.load(".model.pt.backup-1") == 1
+    tally("requests to S3 that failed once", len(proxy.requests) // 2)
+
+
+@pytest.mark.parametrize("fault", ["flipped upload", "flipped download"])
+def test_a_bit_that_flips_on_the_way_is_not_damage(bucket, flaky, proxy, fault):
+    seen = set()
+
+    def once_for_each_block(request):
+        identity = (request.command, request.path, request.headers["Range"])
+        is_block = is_part(request) if fault == "flipped upload" else f"={BLOCK_SIZE}-" in (identity[2] or "")
+        return fault if is_block and identity not in seen and not seen.add(identity) else None
+
+    proxy.fault = once_for_each_block
+    flaky.manager().save(1, LARGE)
+    assert_same(flaky.manager().load(), LARGE)
+    assert seen and bucket.verify().ok
+
+
+def test_parts_and_ranges_travel_side_by_side(flaky, proxy):
+    manager, state = flaky.manager(), {"model": torch.zeros(6 * BLOCK_SIZE - 9000, dtype=torch.uint8)}
+    proxy.fault = lambda request: time.sleep(0.5 * ("model" in request.path))
+    manager.save(1, state)
+    uploading, proxy.most_at_once = proxy.most_at_once, 0
+    assert_same(manager.load(), state)
+    assert uploading >= 5 and proxy.most_at_once >= 5
+
+
+@pytest.mark.parametrize("fault", ["503", "403", "507", "silence"])
+def test_an_upload_that_keeps_failing_is_aborted_within_one_deadline(bucket, flaky, proxy, fault):
+    manager = flaky.manager(timeout=4)
+    manager.save(1, marked(1))
+    flaky.save(1, "model.pt")
+    proxy.fault, before = lambda request: fault if "partNumber=2" in request.path else None, bucket.files()
+    with pytest.raises(OSError) as caught:
+        manager.save(2, LARGE)
+    expected = {"503": errno.EBUSY, "403": errno.EACCES, "507": errno.ENOSPC, "silence": errno.ETIMEDOUT}
+    assert caught.value.errno == expected[fault] and "step-00000002/model.safetensors" in str(caught.value)
+    assert (sum("partNumber=2" in line for line in proxy.requests) > 1) == (fault == "503")
+    assert bucket.files() == before and not uploads_of(bucket, "run/step-00000002/model.safetensors")
+    if fault == "403":
+        with pytest.raises(PermissionError):
+            flaky.save(LARGE, "model.pt")
+        assert bucket.load("model.pt") == 1 and not uploads_of(bucket, "model.pt")
+    proxy.fault = lambda request: None
+    manager.save(2, LARGE)
+
+
+def test_only_our_retries_count_and_clearing_up_does_not_wait_again(flaky, proxy, caplog):
+    caplog.set_level(logging.INFO, "ckptkit")
+    manager = flaky.manager(timeout=3)
+    manager.save(1, marked(1))
+    start = len(proxy.requests) + 4
+    proxy.fault = lambda request: "500" if request.number >= start else None
+    with pytest.raises(OSError, match="keeps failing"):
+        manager.save(2, marked(2))
+    retries = sum("retrying" in message for message in caplog.messages)
+    assert retries > 3 and len(proxy.requests) - start == retries + 2
+
+
+def test_denied_missing_and_unreachable_are_not_an_empty_directory(bucket, minio, caplog):
+    caplog.set_level(logging.DEBUG, "ckptkit")
+    bucket.manager().save(1, marked(1))
+    cases = [
+        (Place(bucket.root, s3_server.options(minio, secret="wrong-secret")), PermissionError, "Permission denied"),
+        (Place("s3://no-such-bucket", bucket.options), OSError, "bucket does not exist"),
+        (Place(bucket.root, s3_server.options(s3_server.free_port())), ConnectionError, "cannot be reached"),
+    ]
+    for place, kind, message in cases:
+        manager = place.manager(timeout=1)
+        calls = [lambda m=manager: m.restore({}), manager.checkpoints, lambda m=manager: m.save(2, {})]
+        if kind is not ConnectionError:
+            calls += [place.verify, lambda p=place: p.load("model.pt"), lambda p=place: p.save(1, "model.pt")]
+        for call in calls:
+            with pytest.raises(kind, match=message) as caught:
+                call()
+            assert not isinstance(caught.value, FileNotFoundError)
+            text = "".join(traceback.format_exception(caught.value)) + caplog.text
+            assert not [secret for secret in (s3_server.KEY, s3_server.SECRET, "wrong-secret") if secret in text]
+    assert not bucket.fs.exists("no-such-bucket") and b"dummy" not in b"".join(bucket.files().values())
+
+
+def test_a_store_without_conditional_writes(flaky, proxy):
+    proxy.fault = lambda request: "501" if request.headers["If-None-Match"] else None
+    flaky.manager().save(1, marked(1))
+    with pytest.raises(FileExistsError):
+        flaky.storage.create_exclusive(flaky / "run/step-00000001/manifest.json", b"")
+
+
+def test_a_file_that_is_replaced_while_it_is_read_gives_one_version(bucket, flaky, proxy):
+    bucket.save({"w": torch.zeros(3_000_000)}, "model.pt")
+    replacement = {"w": torch.ones(3_000_000)}
+    proxy.fault = lambda request: bucket.save(replacement, "model.pt") if request.number == 4 else None
+    assert_same(flaky.load("model.pt"), replacement)
+
+
+@pytest.mark.parametrize("known_size", [True, False])
+def test_a_file_with_more_blocks_than_an_upload_has_parts(bucket, flaky, proxy, monkeypatch, known_size):
+    monkeypatch.setattr(s3, "MAX_PARTS", 4)
+    state = {"model": torch.arange(11_000_000, dtype=torch.int32)}
+    if known_size:
+        flaky.manager().save(1, state)
+    else:
+        flaky.save(state, "model.pt")
+    assert_same(bucket.manager().load() if known_size else bucket.load("model.pt"), state)
+    assert sum("partNumber" in line for line in proxy.requests) == 3
+
+
+def test_a_listing_of_more_than_one_page(bucket):
+    bucket.fs.pipe({bucket / f"many/{number}": b"" for number in range(1005)})
+    assert len(locate(bucket.root, bucket.options)[0].names(bucket / "many")) == 1005
+
+
+SAVE = """
+    import json, sys, torch, ckptkit
+    manager = ckptkit.CheckpointManager(sys.argv[1], storage_options=json.loads(sys.argv[2]))
+    getattr(manager, sys.argv[3])(1, {"model": torch.arange(3_000_000)})
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_the_upload_of_a_writer_that_is_stopped_does_not_stay(bucket, flaky, proxy, number):
+    parts = itertools.count()
+    proxy.fault = lambda request: is_part(request) and next(parts) == 2 and (process.send_signal(number) or "silence")
+    with start_python(SAVE, flaky / "run", json.dumps(flaky.options), "save", stderr=subprocess.DEVNULL) as process:
+        process.wait(60)
+    key = "run/step-00000001/model.safetensors"
+    assert process.returncode == -number and bool(uploads_of(bucket, key)) == (number == signal.SIGKILL)
+    assert bucket.manager().restore({}) is None
+    bucket.manager().save(2, {})
+    assert bucket.steps() == ["step-00000002"] and not uploads_of(bucket, key)
+
+
+def test_a_script_that_just_ends_finishes_its_upload(bucket, minio):
+    options = bucket.options | {"endpoint_url": f"http://localhost:{minio}"}  # a name needs the driver's thread pool
+    assert start_python(SAVE, bucket / "run", json.dumps(options), "save_async").wait() == 0
+    assert_same(bucket.manager().load(), {"model": torch.arange(3_000_000)})
+
+
+def on_a_bucket(rank, url, options):
+    state = build("fsdp", 0)
+    with CheckpointManager(url, storage_options=options, keep=Last(1)) as manager:
+        for _ in manager.steps(state, 3, every=1):
+            train(state, 1)
+        resumed = build("fsdp", 1)
+        manager.restore(resumed)
+    assert_same(gathered(resumed), gathered(state))
+    return gathered(state)["weights"]
+
+
+def test_many_ranks(bucket):
+    weights = on_ranks(2, on_a_bucket, bucket / "run", bucket.options)[0]
+    assert bucket.steps() == ["step-00000003"]
+    assert_same(list(ckptkit.load_weights(bucket / "run", storage_options=bucket.options).values()), weights)
