@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import chart, large_state, many_ranks, many_things, training
+from benchmarks import chart, faults, large_state, many_ranks, many_things, object_store, training
 from benchmarks.harness import Results
 
 SUITES = {
@@ -22,6 +22,8 @@ SUITES = {
     "whole-run": training.whole_run,
     "fsdp2": many_ranks.fsdp2,
     "coordination": many_ranks.coordination,
+    "s3": object_store.on_minio,
+    "faults": faults.beside_peers,
 }
 
 
@@ -32,12 +34,13 @@ def main() -> None:
     parser.add_argument("--directory", default=".", help="on the disk to measure; needs 10 GB")
     parser.add_argument("--json", type=Path, help="write every sample here")
     parser.add_argument("--chart", type=Path, help="draw the save and restore suites here")
+    parser.add_argument("--minio", default="minio", help="the MinIO program, for the s3 suite")
     options = parser.parse_args()
     suites = options.suites or list(SUITES)
     if not set(suites) <= set(SUITES) or (options.chart and not {"save", "restore"} <= set(suites)):
         parser.error(f"the suites are {', '.join(SUITES)}, and a chart needs the first two")
     os.environ["RES_OPTIONS"] = "attempts:0"  # or each TCPStore connection asks DNS about the loopback address
-    results = Results(options.rounds)
+    results = Results(options.rounds, options.minio)
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as root:
         for name in suites:
             SUITES[name](results, Path(root).resolve())

@@ -23,6 +23,7 @@ T = TypeVar("T")
 @dataclass
 class Results:
     rounds: int
+    minio: str
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     targets: list[dict[str, Any]] = field(default_factory=list)
 
@@ -55,11 +56,15 @@ def timed(work: Callable[[], object]) -> float:
     return elapsed
 
 
-def in_new_process(function: Callable[..., T], *arguments: object) -> T:
-    """Forked from a server that has only imported the libraries, so its heap has never held a state."""
+def fresh_processes() -> Any:
+    """They are forked from a server that has only imported the libraries, so their heap has never held a state."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.contestants", "benchmarks.many_ranks", "torch._dynamo"])
-    with ProcessPoolExecutor(1, context) as pool:
+    context.set_forkserver_preload(["benchmarks.contestants", "benchmarks.many_ranks", "torch._dynamo", "s3fs"])
+    return context
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, fresh_processes()) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -113,10 +113,10 @@ def _shapes() -> list[torch.Size]:
 
 
 def _outline(rank: int, size: int, shapes: list[torch.Size]) -> dict[str, Any]:
-    """What an FSDP2 rank reports, for a model 16 times as wide as GPT-2, so that every rank has a part."""
+    """What an FSDP2 rank reports, for a model with 16 times GPT-2's rows, so that every rank has a part."""
     layouts: dict[Any, list[str]] = {}
     for index, shape in enumerate(shapes):
-        rows, *rest = (16 * length for length in shape)
+        rows, rest = 16 * shape[0], shape[1:]
         chunk = -(-rows // size)
         box = ((rank * chunk, *[0] * len(rest)), (min(chunk, rows - rank * chunk), *rest))
         for role, prefix in (("weights", ""), ("state", "exp_avg/"), ("state", "exp_avg_sq/")):

@@ -125,6 +125,8 @@ def parse(data: bytes) -> Manifest:
     lacks_tree = manifest.files_of("state") and all(file.holds_tensors for file in manifest.files_of("state"))
     if not manifest.files or lacks_tree or has_weights != (manifest.weights_entry is not None):
         raise FormatError("it does not list the files that it should")
+    if sum(group.size for group in manifest.shards) > sum(file.size for file in manifest.files):
+        raise FormatError("its shards are larger than its files")  # a reader allocates for them before it reads
     return manifest
 
 

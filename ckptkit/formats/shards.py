@@ -39,6 +39,10 @@ class ShardGroup(NamedTuple):
     names: tuple[str, ...]
     parts: dict[int, Box]
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype] * len(self.names)
+
 
 def tiles(boxes: Iterable[Box], shape: Sequence[int]) -> bool:
     """Whether the boxes form a grid that covers the shape exactly once."""

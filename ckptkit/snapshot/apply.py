@@ -3,7 +3,7 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-from ckptkit.errors import some
+from ckptkit.errors import FormatError, some
 from ckptkit.formats.manifest import Manifest
 from ckptkit.ranks import Call
 from ckptkit.snapshot.read import Contents
@@ -33,6 +33,8 @@ def plan_restore(
     rng = rng and contents.rng is not None
     if rng:
         states = decoder.decode(contents.rng, RNG_PATH)
+        if not isinstance(states, dict) or not {"python", "numpy", "torch"} <= states.keys():
+            raise FormatError("the checkpoint's random number generators are not well-formed")
         if call.rank and call.size != manifest.world_size:
             plan.add(Stage.GENERATORS, (), lambda: generators.branch_globals(states, salt))
         else:

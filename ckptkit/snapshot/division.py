@@ -119,7 +119,7 @@ def divide(call: Call, captured: Captured, outlines: list[Outline]) -> Division:
     for rank, assignment in enumerate(assignments):
         assignment["partitions"] = partitions if rank == 0 or assignment["entries"] else {}
     size += sum(listed.tensor.nbytes + _BYTES_PER_TENSOR for listed in whole.values())
-    size += sum(math.prod(group.shape) * ITEM_SIZES[group.dtype] * len(group.names) for group in shards)
+    size += sum(group.size for group in shards)
     return Division(assignments, shards, size)
 
 

@@ -172,7 +172,7 @@ async def _get(fs: Any, native: str, offset: int, buffer: memoryview, **conditio
 class _MultipartUpload:
     """A part is one block, or several where there would be too many. Nothing shows before `finish`."""
 
-    threads = CONNECTIONS
+    threads = 12  # each costs about 28 MiB, with the copies that the client makes
 
     def __init__(self, storage: S3Storage, path: str, size: int | None) -> None:
         self._call: Callable[..., Any] = lambda method, **parameters: storage.call(path, method, **parameters)

@@ -65,7 +65,8 @@ class Scenario:
             assert faulty == self.damaged, f"{faulty} look damaged"
 
     def _check_no_litter(self, place):
-        assert [name[:13] for name in place.steps(RUN)] == [*self.damaged, "step-00000009"]
+        # A damaged one may be rotated out, if the fault took the note that says so.
+        assert [name[:13] for name in place.steps(RUN) if name not in self.damaged] == ["step-00000009"]
 
 
 class DropIn(Scenario):

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import ckptkit
 from ckptkit.formats import checksums, manifest, tree
+from ckptkit.state import rng
 from ckptkit.storage.local import LocalStorage
 from tests.fixtures import DIRECTORY, build
 from tests.proofs.scenarios import quietly
@@ -128,9 +129,9 @@ def test_nonsense_with_valid_checksums(run, monkeypatch, spoil, kind, torture, t
         shutil.copytree(DIRECTORY / "format-1" / kind, run)
         spoil(directory, data)
         manager, state = ckptkit.CheckpointManager(run), build(False)
-        with bounded(), quietly():
+        with bounded(), quietly(), rng.seeded(0):
             ckptkit.verify(run)
-            for read in (manager.load, lambda: manager.restore(state, rng=False), lambda: ckptkit.load_weights(run)):
+            for read in (manager.load, lambda: manager.restore(state), lambda: ckptkit.load_weights(run)):
                 with suppress(ckptkit.CheckpointError):
                     read()
         assert {os.path.dirname(path) for path in opened} == {str(directory)}
@@ -138,3 +139,11 @@ def test_nonsense_with_valid_checksums(run, monkeypatch, spoil, kind, torture, t
 
     check()
     tally("manifests, trees and headers of nonsense", len(cases))
+
+
+def test_shards_that_claim_terabytes_are_refused_before_any_is_allocated(run):
+    shutil.copytree(DIRECTORY / "format-1" / "sharded", run)
+    huge = {"shape": [2**42], "parts": [[0, [0], [2**42]]]}
+    rewrite_manifest(run / "step-00000007", lambda body: body["shards"][0].update(huge))
+    with bounded(), pytest.raises(ckptkit.CorruptCheckpointError, match="larger than its files"):
+        ckptkit.CheckpointManager(run).load()
