@@ -14,6 +14,7 @@ SUITES = {
     "touched-memory": large_state.restoring_into_touched_memory,
     "memory": large_state.memory,
     "verify": large_state.verifying,
+    "commands": large_state.on_a_torch_file,
     "small-tensors": many_things.small_tensors,
     "many-checkpoints": many_things.many_checkpoints,
     "stall": training.stall,

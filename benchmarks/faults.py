@@ -4,6 +4,7 @@ Peers write each checkpoint straight to its name, and get no fsync or fallback t
 """
 
 import itertools
+import logging
 import os
 import random
 import shutil
@@ -136,6 +137,7 @@ def full_disk(tool: str, directory: Path, chance: random.Random) -> str:
 
 
 def beside_peers(results: Results, root: Path) -> None:
+    logging.getLogger(dcp.__name__).setLevel(logging.CRITICAL)  # it logs a traceback for each failed load
     for fault in (flipped_bit, cut_short, sigkill, power_cut, full_disk):
         print(f"\n{fault.__name__.replace('_', ' ')}, {TRIALS} trials")
         outcomes = {tool: Counter[str]() for tool in (*PEERS, MANAGER)}

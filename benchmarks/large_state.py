@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+import zipfile
 from functools import partial
 from pathlib import Path
+
+import torch
 
 import ckptkit
 from benchmarks import states
@@ -142,3 +145,39 @@ def verifying(results: Results, root: Path) -> None:
     results.target("seconds for `ckptkit verify` to start", times["the command, tiny checkpoint"], at_most=0.4)
     results.target("verify's speed / raw read's, once started", fastest_raw / times["ckptkit.verify"], at_least=0.8)
     results.target("verify's speed / raw read's, start included", fastest_raw / times["the command"], at_least=0.8)
+
+
+_COMMAND_WITH_PEAK = """
+import atexit, sys
+from ckptkit.cli import main
+atexit.register(lambda: print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
+main(sys.argv[1:])
+"""
+
+
+def _peak_of_command(*arguments: object) -> float:
+    """In MiB."""
+    line = [sys.executable, "-c", _COMMAND_WITH_PEAK, *map(str, arguments)]
+    return int(subprocess.check_output(line).split()[-1]) / 1024
+
+
+def on_a_torch_file(results: Results, root: Path) -> None:
+    with scratch(root / "commands") as saved:
+        in_new_process(_write, [TORCH, MANAGER], saved)
+        path, peaks = saved / TORCH / "state.pt", []
+        set_cache(saved / TORCH, warm=True)
+        contestants = {
+            "zipfile's testzip, as a call": lambda: timed(lambda: zipfile.ZipFile(path).testzip()),
+            "ckptkit verify, as a command": lambda: timed(lambda: peaks.append(_peak_of_command("verify", path))),
+        }
+        testzip, verify = results.race("Checking a torch file, warm cache", contestants).values()
+        results.target("ckptkit verify / testzip", verify / testzip, at_most=0.5)
+        results.target("MiB for ckptkit verify", max(peaks), at_most=200)
+        ckptkit.save({"w": torch.ones(1)}, saved / "tiny.pt")
+        baseline = _peak_of_command("export", saved / "tiny.pt", saved / "tiny")
+        largest = states.VOCABULARY * states.WIDTH * 4 / MIB
+        for name, source in (("a torch file", path), ("a run", saved / MANAGER)):
+            extra = _peak_of_command("export", source, saved / name, "--dtype=bfloat16") - baseline
+            results.target(
+                f"MiB to export {name}, beyond its largest tensor's {largest:.0f}", extra - largest, at_most=256
+            )

@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 from torch.utils.serialization import config as torch_config
 
+from ckptkit.audit.report import ADVICE
 from ckptkit.audit.torch_files import check_torch_file, is_safetensors, is_zip
 from ckptkit.catalog import backups as backup_files
 from ckptkit.catalog.rules import whole_number
@@ -100,7 +101,7 @@ def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | No
         else:
             warn(f"{'; '.join(failures)}; loaded the earlier version {backup} instead")
             return loaded
-    raise CorruptCheckpointError("; ".join(failures))
+    raise CorruptCheckpointError(f"{'; '.join(failures)}. {ADVICE}")
 
 
 def _is_replaceable(storage: Storage, path: str) -> bool:

@@ -28,7 +28,7 @@ class Save:
         self.step = step
         self.warnings: list[str] = []
         self._call, self._run, self._writer, self._captured = call, run, writer, captured
-        kind = " weights-only" if captured.rng is None else ""
+        kind = "" if captured.is_full else " weights-only"
         request = f"step {step}{kind} with weights {captured.weights_entry!r}"
         reports = call.gather([request, socket.gethostname(), outline(captured, alone=call.size == 1)])
 

@@ -1,22 +1,32 @@
 """load_weights: only the weights, from wherever they are."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ckptkit import dropin
+from ckptkit.audit import Scope
+from ckptkit.audit.files import kind_of, verify_file
+from ckptkit.audit.report import ADVICE
 from ckptkit.audit.torch_files import is_safetensors
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
-from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, some, warn
-from ckptkit.formats import tree
+from ckptkit.errors import (
+    CorruptCheckpointError,
+    FormatError,
+    NoCheckpointError,
+    StateMismatchError,
+    some,
+    warn,
+)
+from ckptkit.formats import tree, weight_index
 from ckptkit.progress import Meter
 from ckptkit.ranks import Call
 from ckptkit.snapshot.apply import resizing_notes
-from ckptkit.snapshot.read import Contents, read_checkpoint, tensor_strides, weights_tree
+from ckptkit.snapshot.read import Contents, read_checkpoint, tensor_strides
 from ckptkit.state.decode import Decoder
 from ckptkit.state.devices import Placer
 from ckptkit.state.match import match
@@ -26,7 +36,13 @@ from ckptkit.tensors import cuda
 from ckptkit.tensors.plain_files import read_safetensors
 from ckptkit.tensors.read import Parts
 
-_USUAL_KEYS = ("model", "state_dict", "model_state_dict")
+T = TypeVar("T")
+
+USUAL_KEYS = ("model", "state_dict", "model_state_dict")
+
+_USUAL_FILES = [
+    name + suffix for name in ("model.safetensors", "pytorch_model.bin") for suffix in ("", weight_index.SUFFIX)
+]
 
 
 def load_weights(
@@ -44,7 +60,8 @@ def load_weights(
         raise TypeError(f"model must have load_state_dict(), and a {type(model).__name__} does not")
     storage, path = locate(source.path if isinstance(source, Checkpoint) else source, storage_options)
     with torch.inference_mode(False):
-        found = _read_directory(storage, path) if storage.stat(path).is_dir else _read_file(storage, path)
+        file = plain_weights_in(storage, path) if storage.stat(path).is_dir else path
+        found = _read_directory(storage, path) if file is None else _read_file(storage, file)
         if isinstance(found, Contents):
             decoder = Decoder(found.tensors, keep_objects=True)
             entry, saved = next(iter(found.decode(decoder).items()), ("model", {}))
@@ -61,6 +78,60 @@ def load_weights(
             with cuda.pinned_uploads():
                 plan.apply()
     return weights
+
+
+def plain_weights_in(storage: Storage, directory: str) -> str | None:
+    """The weights file or index of a directory that is not ckptkit's, such as an export."""
+    listing = storage.names(directory)
+    name = next(filter(listing.__contains__, _USUAL_FILES), None)
+    is_ours = is_checkpoint_directory(storage, directory) or Run(storage, directory).slots()
+    return None if name is None or is_ours else storage.join(directory, name)
+
+
+def checked_files(storage: Storage, path: str, meter: Meter) -> list[str]:
+    """The file itself, or an index's shards. Damage is raised in `verify`'s words."""
+    directory, name = storage.split(path)
+    scope = Scope(storage, meter=meter)
+    item, shards = verify_file(scope, path, name, expected=True)
+    if item and item.problems:
+        causes = (each.message if each.file == name else each for each in item.problems)
+        raise CorruptCheckpointError(f"{path} is damaged ({some(list(causes), 3, '; ')}). {ADVICE}")
+    return [scope.below(directory, shard) for shard in sorted(shards)] or [path]
+
+
+def with_ties(tensors: dict[str, T], metadata: Mapping[str, str]) -> dict[str, T]:
+    """safetensors' own save_model, and `ckptkit export`, note each tied name that they leave out."""
+    ties = {name: kept for name, kept in metadata.items() if name not in tensors and name != "format"}
+    return tensors | {name: tensors[kept] for name, kept in ties.items() if kept in tensors}
+
+
+def pick(
+    loaded: Any,
+    path: str,
+    key: str | None = None,
+    as_dict: Callable[[Any], Any] = lambda value: value if isinstance(value, dict) else None,
+    is_tensor: Callable[[Any], Any] = torch.is_tensor,
+) -> dict[str, Any]:
+    """A file's weights: the entry `key`, the usual entry of a training checkpoint, or the file's own keys."""
+    top = as_dict(loaded)
+    candidates = [*(as_dict((top or {}).get(name)) for name in USUAL_KEYS), top]
+    if key is not None:
+        candidates = [top]
+        for part in [key] if key in (top or {}) else key.split("."):
+            candidates = [as_dict((candidates[0] or {}).get(part))]
+    for candidate in candidates:
+        if candidate is not None and is_state_dict(candidate, is_tensor):
+            return candidate  # type: ignore[no-any-return]
+    found = "no dict" if top is None else f"the keys {some([repr(name) for name in top])}"
+    wrong = "not a model's weights" if key is None else f"and no weights under {key!r}"
+    raise StateMismatchError(f"{path} holds {found}, {wrong}: pick them out with ckptkit.load, or export with --key")
+
+
+def is_state_dict(candidate: Mapping[Any, Any], is_tensor: Callable[[Any], Any] = torch.is_tensor) -> bool:
+    if hasattr(candidate, "_metadata"):
+        return True
+    tensors = [is_tensor(value) for key, value in candidate.items() if not str(key).endswith("_extra_state")]
+    return bool(tensors) and all(tensors)
 
 
 def _read_directory(storage: Storage, path: str) -> Contents:
@@ -87,10 +158,20 @@ def _read_file(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
             raise StateMismatchError(f"{path} holds a checkpoint's other state, not its weights: pass {directory}")
         return _read_directory(storage, directory)
     with storage.open(path) as reader:
-        is_torch_file = not is_safetensors(reader)
-    if is_torch_file:
-        return _pick_weights(dropin.load_checked(storage, path, "cpu", weights_only=True), path)
-    return _read_safetensors(storage, path)
+        kind = kind_of(reader, storage.split(path)[1])
+    if kind != "sharded" and not path.endswith(weight_index.SUFFIX):
+        return _read_safetensors(storage, path) if kind == "safetensors" else _read_torch_file(storage, path)
+    tensors: dict[str, Tensor] = {}
+    for shard in checked_files(storage, path, Meter()):
+        with storage.open(shard) as reader:
+            tensors |= (
+                with_ties(*read_safetensors(reader)) if is_safetensors(reader) else _read_torch_file(storage, shard)
+            )
+    return tensors
+
+
+def _read_torch_file(storage: Storage, path: str) -> dict[str, Tensor]:
+    return pick(dropin.load_checked(storage, path, "cpu", weights_only=True), path)
 
 
 def _read_safetensors(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
@@ -98,34 +179,10 @@ def _read_safetensors(storage: Storage, path: str) -> Contents | dict[str, Tenso
         with storage.open(path) as reader:
             tensors, metadata = read_safetensors(reader)
         if tree.WEIGHTS_TREE_KEY not in metadata:
-            # safetensors' own save_model notes each tied name that it left out.
-            return tensors | {
-                name: tensors[kept] for name, kept in metadata.items() if kept in tensors and name not in tensors
-            }
-        entries = weights_tree(metadata)
+            return with_ties(tensors, metadata)
+        entries = tree.weights_tree(metadata)
         if absent := sorted(tensor_strides(list(entries.values())).keys() - tensors.keys()):
             raise NoCheckpointError(f"{path} is one of several weights files, and lacks {some(absent)}")
     except FormatError as error:
-        raise CorruptCheckpointError(f"{path} is damaged ({error})") from None
+        raise CorruptCheckpointError(f"{path} is damaged ({error}). {ADVICE}") from None
     return Contents(entries, tensors)
-
-
-def _pick_weights(loaded: Any, path: str) -> dict[str, Tensor]:
-    """The file's own keys, or the usual entry of a training checkpoint."""
-    if isinstance(loaded, dict):
-        for candidate in (*(loaded.get(key) for key in _USUAL_KEYS), loaded):
-            if isinstance(candidate, dict) and _looks_like_weights(candidate):
-                return candidate
-    found = (
-        f"the keys {some([repr(key) for key in loaded])}"
-        if isinstance(loaded, Mapping)
-        else f"a {type(loaded).__name__}"
-    )
-    raise StateMismatchError(f"{path} holds {found}, not a model's weights: use ckptkit.load and pick them out")
-
-
-def _looks_like_weights(candidate: dict[Any, Any]) -> bool:
-    if hasattr(candidate, "_metadata"):
-        return True
-    tensors = [isinstance(value, Tensor) for key, value in candidate.items() if not str(key).endswith("_extra_state")]
-    return bool(tensors) and all(tensors)

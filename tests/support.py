@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from argparse import Namespace
 from collections import deque
 from pathlib import Path
@@ -14,8 +15,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from click.testing import CliRunner
 from torch import nn
 
+from ckptkit.cli import main
 from ckptkit.formats import manifest
 
 ROOT = Path(__file__).parent.parent
@@ -146,9 +149,17 @@ def rewrite_manifest(directory, change):
     path.write_bytes(manifest.seal(json.dumps(body).encode()))
 
 
+def command(*arguments, input=None):
+    """Runs `ckptkit` in this process, and gives its exit status, stdout and stderr."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        result = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
+    return result.exit_code, result.stdout, result.stderr
+
+
 def start_python(code, *arguments, **options):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    return subprocess.Popen(command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stdin=subprocess.PIPE, **options)
+    line = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.Popen(line, cwd=ROOT, text=True, stdout=subprocess.PIPE, stdin=subprocess.PIPE, **options)
 
 
 def run_python(code, *arguments):

@@ -19,8 +19,7 @@ from ckptkit.catalog.commit import Claim
 from ckptkit.storage import BLOCK_SIZE, remote
 from ckptkit.storage.base import read_bytes
 from tests.places import Place
-from tests.support import assert_same, make_state, marked, plain, train
-from tests.test_verify import verify
+from tests.support import assert_same, command, make_state, marked, plain, train
 
 LARGE = {"model": {"w": torch.arange(5_000_001, dtype=torch.int32)}, "other": torch.arange(1_000_003)}
 
@@ -115,11 +114,24 @@ def test_the_drop_in_with_backups(place):
             missing()
 
 
-def test_the_command(place):
+def test_every_command(place):
     place.manager().save(1, marked(1))
     options = [f"--storage-option={key}={json.dumps(value)}" for key, value in (place.options or {}).items()]
-    code, output, _ = verify(place / "run", *options)
-    assert code == 0 and "resume will use step 1" in output
+    place.write("old/notes.txt", b"")
+    place.save(marked(2), "old/model.pt")
+    for arguments, expected in (
+        (["seal", place / "old"], "Sealed 2 files"),
+        (["import", place / "old/model.pt", place / "run", "--step=2"], "Imported step 2"),
+        (["verify", place.root], "resume will use step 2"),
+        (["ls", place / "run"], "full"),
+        (["inspect", place / "run"], "float32 [4]"),
+        (["prune", place / "run", "--last=1", "--yes"], "Deleted or thinned 1"),
+        (["export", place / "run", place / "release"], "Exported 1 tensors"),
+    ):
+        code, output, error = command(*arguments, *options)
+        assert (code, error) == (0, "") and expected in output
+    assert place.steps() == ["step-00000002"]
+    assert_same(ckptkit.load_weights(place / "release", storage_options=place.options), marked(2)["model"])
 
 
 def test_a_writer_that_no_lock_kept_out_does_not_write_into_a_checkpoint(place):

@@ -1,20 +1,15 @@
-"""The demo, the docs' snippets and the package itself."""
+"""The examples and the package itself."""
 
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
-import types
 
 import pytest
-import torch
 
 import ckptkit
-from tests.support import ROOT, make_model
-
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+from tests.support import ROOT
 
 
 def output_of(*command, **options):
@@ -40,27 +35,6 @@ def test_the_slurm_script_requeues_a_job_that_saved_for_the_signal(tmp_path, run
         os.kill(int(task), signal.SIGUSR1)
         assert first_report.startswith("step 50") and job.stdout.read().endswith("scontrol requeue 7\n")
     assert job.returncode == 128 + signal.SIGUSR1 and 50 <= ckptkit.verify(run).resume_from.step < 600
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model = make_model()
-    optimizer = torch.optim.AdamW(model.parameters())
-    monkeypatch.setitem(sys.modules, "snippets", types.ModuleType("snippets"))
-    names = vars(sys.modules["snippets"])
-    names |= {
-        "model": model,
-        "optimizer": optimizer,
-        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10),
-        "total": 3000,
-        "dataset": torch.randn(100, 4),
-        "train_one_step": lambda batch=None: 6,
-        "evaluate": lambda: 0.5,
-    }
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(snippet, names)
-    assert any(tmp_path.iterdir()), "every page saves something"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -6,16 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import ckptkit
-from ckptkit.cli import main
-from tests.support import damage, flip_bit, make_state, marked, run_python, tensor_range, tree_of, with_nan
+from tests.support import command, damage, flip_bit, make_state, marked, run_python, tensor_range, tree_of, with_nan
 
 
 def verify(*arguments):
-    result = CliRunner().invoke(main, ["verify", *map(str, arguments)], catch_exceptions=False)
-    return result.exit_code, result.stdout, result.stderr
+    return command("verify", *arguments)
 
 
 def test_a_line_for_each_checkpoint_and_what_a_resume_would_use(manager, run):
@@ -86,7 +83,7 @@ def test_json(manager, run):
 def test_a_torch_file(tmp_path):
     path = tmp_path / "model.pt"
     torch.save({"\x1b[31mred": torch.ones(1000)}, path)
-    assert verify(path)[:2] == (0, "model.pt  ok\nckptkit.load will use model.pt.\n")
+    assert verify(path)[:2] == (0, "model.pt  ok\n")
     flip_bit(path, 3000)
     code, output, _ = verify(path)
     assert code == 1 and "tensor \\x1b[31mred" in output
@@ -119,6 +116,8 @@ def test_the_real_command_runs_without_torch(manager, run):
         main(sys.argv[1:])
     """
     assert "resume will use step 1" in run_python(code, "verify", run)
+    assert "full" in run_python(code, "ls", run) and "keep" in run_python(code, "prune", run, "--last=1")
+    assert all("float32 [4]" in run_python(code, "inspect", path) for path in (run, run / "model.pt"))
     assert "model.pt  ok" in run_python(code, "verify", run / "model.pt")
-    for command in ([Path(sys.executable).with_name("ckptkit")], [sys.executable, "-m", "ckptkit"]):
-        assert ckptkit.__version__ in subprocess.check_output([*command, "--version"], text=True)
+    for line in ([Path(sys.executable).with_name("ckptkit")], [sys.executable, "-m", "ckptkit"]):
+        assert ckptkit.__version__ in subprocess.check_output([*line, "--version"], text=True)

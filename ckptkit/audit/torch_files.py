@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from zlib_ng import zlib_ng
 
 from ckptkit.catalog.checked import damaged_tensors
 from ckptkit.errors import DamageError, FormatError, Problem, some
-from ckptkit.formats import safetensors, torch_legacy, torch_pickle, torch_zip
+from ckptkit.formats import pickles, safetensors, torch_legacy, torch_pickle, torch_zip
 from ckptkit.formats.torch_zip import ZipRecord
+from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Reader
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.parallel import for_each
@@ -19,45 +21,66 @@ def is_zip(reader: Reader) -> bool:
 
 
 def is_safetensors(reader: Reader) -> bool:
-    return read_bytes(reader, 8, 1) == b"{" and read_bytes(reader, 4, 4) == bytes(4)
+    opening = read_bytes(reader, 0, 10)
+    return opening[4:9] == b"\0\0\0\0{" and opening[9:] in b'"} \n' and any(opening[:4])
 
 
-def check_torch_file(reader: Reader, name: str, *, quick: bool = False) -> str | None:
+def check_torch_file(reader: Reader, name: str, *, quick: bool = False, meter: Meter | None = None) -> str | None:
     """Raise DamageError, or return why the contents could not be checked, or None if they match."""
     try:
         if is_zip(reader):
-            return _check_zip(reader, name, quick)
+            return _check_zip(reader, name, quick, meter or Meter())
         if is_safetensors(reader):
             safetensors.read_header(reader)
             return "a safetensors file has no checksums"
-        opening = read_bytes(reader, 0, 512)
-        if torch_legacy.is_legacy(opening):
+        if torch_legacy.is_legacy(read_bytes(reader, 0, 512)):
             torch_legacy.check_length(reader)
             return "torch's legacy format has no checksums"
-        raise FormatError(_what_else(opening))
+        raise FormatError(what_else(reader))
     except FormatError as error:
         raise DamageError(Problem(name, str(error))) from None
 
 
-def _what_else(opening: bytes) -> str:
+def read_pickle(reader: Reader) -> Any:
+    """What the file's pickle would build, as stand-ins. Its CRC is not checked."""
+    try:
+        if not is_zip(reader):
+            return torch_legacy.read_pickle(reader)
+        record = next(record for record in torch_zip.records(reader) if record.name == "data.pkl")
+        data = bytearray()
+        for part in _contents(reader, record):
+            if len(data := data + part) > pickles.MAX_SIZE:
+                raise FormatError(f"its pickle is beyond the limit of {pickles.MAX_SIZE:,} bytes")
+        return pickles.trace(bytes(data))
+    except (*pickles.NONSENSE, zlib_ng.error):  # type: ignore[misc]
+        raise FormatError("its pickle cannot be followed") from None
+
+
+def what_else(reader: Reader) -> str:
+    """What a file is that should be a checkpoint and is not."""
+    opening = read_bytes(reader, 0, 512)
     if not opening:
         return "the file is empty"
     if not any(opening):
-        return "it starts with zeros: its contents never reached the disk"
+        samples = (read_bytes(reader, reader.size * part // 16, 4096) for part in range(16))
+        is_blank = not any(map(any, (*samples, read_bytes(reader, max(0, reader.size - 4096), 4096))))
+        return f"it {'is all' if is_blank else 'starts with'} zeros: its contents never reached the disk"
     if opening.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, not the checkpoint: run `git lfs pull`"
     if opening.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         return "it is an HTML page, not the checkpoint: download it again"
-    return f"not a file that torch.save wrote: it starts with {opening[:8]!r}"
+    if torch_zip.SIGNATURE.startswith(opening):
+        return f"cut short after {len(opening)} bytes"
+    return f"neither torch.save nor safetensors wrote it: it starts with {opening[:8]!r}"
 
 
-def _check_zip(reader: Reader, name: str, quick: bool) -> str | None:
+def _check_zip(reader: Reader, name: str, quick: bool, meter: Meter) -> str | None:
     records = torch_zip.records(reader)
     if not any(record.crc for record in records):
         return "it was saved with torch's CRCs switched off"
     if quick:
         return "only its structure was checked"
-    crcs = _stored_crcs(reader, [record for record in records if not record.deflated])
+    crcs = _stored_crcs(reader, [record for record in records if not record.deflated], meter)
     damaged = [
         record
         for record in records
@@ -68,7 +91,7 @@ def _check_zip(reader: Reader, name: str, quick: bool) -> str | None:
     return None
 
 
-def _stored_crcs(reader: Reader, records: list[ZipRecord]) -> dict[ZipRecord, int]:
+def _stored_crcs(reader: Reader, records: list[ZipRecord], meter: Meter) -> dict[ZipRecord, int]:
     """Read the file in aligned blocks on threads, then join each record's partial CRCs."""
     in_block: dict[int, list[ZipRecord]] = {}
     for record in records:
@@ -83,7 +106,9 @@ def _stored_crcs(reader: Reader, records: list[ZipRecord]) -> dict[ZipRecord, in
         for record in in_block[start]:
             piece = block[max(0, record.start - start) : record.start + record.size - start]
             partial[record, start] = zlib_ng.crc32(piece), len(piece)
+        meter.advance(len(block))
 
+    meter.expect(sum(min(BLOCK_SIZE, reader.size - start) for start in in_block))
     for_each(list(in_block), check, min(BLOCK_SIZE, reader.size), reader.threads)
     crcs = dict.fromkeys(records, 0)
     for record in records:
@@ -121,8 +146,8 @@ def _inflated_crc(reader: Reader, record: ZipRecord) -> int | None:
 def _name_damage(reader: Reader, name: str, records: list[ZipRecord], damaged: list[ZipRecord]) -> list[Problem]:
     pickled = next(record for record in records if record.name == "data.pkl")
     by_key: dict[str, list[str]] = {}
-    if pickled not in damaged and not pickled.deflated and pickled.size <= torch_pickle.MAX_SIZE:
-        by_key = torch_pickle.tensor_names(read_bytes(reader, pickled.start, pickled.size))
+    with suppress(FormatError):
+        by_key = {} if pickled in damaged else torch_pickle.tensor_names(read_pickle(reader))
     named = {record.name: by_key.get(record.name.removeprefix("data/"), []) for record in damaged}
     tensors = [tensor for found in named.values() for tensor in found]
     others = [record for record, found in named.items() if not found]

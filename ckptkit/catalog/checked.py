@@ -112,7 +112,7 @@ class CheckedFile:
     @cached_property
     def _unchecked_header(self) -> Header:
         """Never for loading. It can name damage that lies in the header's own block."""
-        return safetensors.parse(read_bytes(self._reader, 0, self._claimed_header_size()), self.record.size)
+        return safetensors.read_header(self._reader)
 
 
 def damaged_tensors(file: str, tensors: list[str]) -> Problem:

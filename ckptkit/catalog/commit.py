@@ -86,7 +86,10 @@ def sync_ancestors(storage: Storage, path: str) -> None:
 
 
 def delete(storage: Storage, path: str) -> None:
-    storage.rename(storage.join(path, names.MANIFEST), storage.join(path, names.MARKER))
+    try:
+        storage.rename(storage.join(path, names.MANIFEST), storage.join(path, names.MARKER))
+    except FileNotFoundError:  # a damaged one
+        storage.create_exclusive(storage.join(path, names.MARKER), os.urandom(16).hex().encode())
     # A manifest that came back after a power cut, without its files, would look like damage.
     storage.sync_dir(path)
     sweep(storage, path)

@@ -28,13 +28,7 @@ def decide(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None, 
     None in `run` is a damaged or unreadable checkpoint: it holds its place in the order and counts for
     nothing else. `anchor` is the newest good checkpoint that this process has written or fully verified.
     """
-    order = list(by_preference(sorted(run, reverse=True), attrgetter("step")))
-    abandoned = {slot for slot, is_abandoned in order if is_abandoned}
-    intact = {slot: checkpoint for slot, _ in order if (checkpoint := run[slot])}
-    living, replaced = intact, _replaced(intact)
-    if replaced:
-        replaced -= {slot for rule in rules or () if isinstance(rule, Best) for slot in best_of(intact, rule)}
-        living = {slot: checkpoint for slot, checkpoint in intact.items() if slot not in replaced}
+    intact, living, replaced, abandoned = _sort_out(run, rules)
     whole = set(living if rules is None else islice(living, 1))
     as_weights: set[Slot] = set()
     for rule in rules or ():
@@ -52,6 +46,29 @@ def decide(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None, 
         elif not checkpoint.weights_only:
             removals.append(Removal(slot, "thin", "only its weights are kept"))
     return removals
+
+
+def reasons_to_keep(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule]) -> dict[Slot, list[Rule]]:
+    _, living, _, abandoned = _sort_out(run, rules)
+    reasons: dict[Slot, list[Rule]] = {}
+    for rule in rules:
+        for slot in set(_kept_by(rule, living, abandoned)):
+            reasons.setdefault(slot, []).append(rule)
+    return reasons
+
+
+def _sort_out(
+    run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None
+) -> tuple[dict[Slot, Checkpoint], dict[Slot, Checkpoint], set[Slot], set[Slot]]:
+    """The intact ones, preferred first; those of them that were not replaced; the replaced; the abandoned."""
+    order = list(by_preference(sorted(run, reverse=True), attrgetter("step")))
+    abandoned = {slot for slot, is_abandoned in order if is_abandoned}
+    intact = {slot: checkpoint for slot, _ in order if (checkpoint := run[slot])}
+    living, replaced = intact, _replaced(intact)
+    if replaced:
+        replaced -= {slot for rule in rules or () if isinstance(rule, Best) for slot in best_of(intact, rule)}
+        living = {slot: checkpoint for slot, checkpoint in intact.items() if slot not in replaced}
+    return intact, living, replaced, abandoned
 
 
 def _replaced(intact: dict[Slot, Checkpoint]) -> set[Slot]:

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ckptkit.catalog import commit, names, retention
 from ckptkit.catalog.names import Slot
@@ -90,7 +91,8 @@ class RunWriter:
         return commit.Claim(self._run.storage, self._run.path_of(slot))
 
     def commit(self, claim: commit.Claim, manifest: Manifest) -> Checkpoint:
-        claim.commit(manifest)
+        best = tuple((rule.metric, rule.mode) for rule in self._rules or () if isinstance(rule, Best))
+        claim.commit(replace(manifest, best=best))
         slot = names.parse_slot(self._run.storage.split(claim.path)[1])
         assert slot is not None
         checkpoint = Record(claim.path, slot, Status.COMMITTED, manifest=manifest).checkpoint

@@ -1,51 +1,46 @@
 """The `ckptkit` command."""
 
-import json
 import sys
+import warnings
+from typing import Any
 
 import click
 
-from ckptkit import audit
 from ckptkit._version import VERSION
-from ckptkit.cli import render
-from ckptkit.errors import CheckpointError
-
-EXIT_DAMAGED = 1
-EXIT_NOT_CHECKED = 2
+from ckptkit.cli import convert, look, prune, verify
+from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, EXPECTED_ERRORS, complain, describe, print_json
+from ckptkit.errors import CorruptCheckpointError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        """Whatever a user can cause ends in one line."""
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+                return super().invoke(context)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (*EXPECTED_ERRORS, click.UsageError) as error:
+            message = error.format_message() if isinstance(error, click.UsageError) else describe(error)
+            if context.meta.get("json"):
+                print_json({"ok": False, "error": message})
+            complain(message)
+            sys.exit(EXIT_DAMAGED if isinstance(error, CorruptCheckpointError) else EXIT_FAILED)
+        except KeyboardInterrupt:
+            sys.exit(130)  # click would exit with 1, which means damage
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="ckptkit")
 def main() -> None:
-    """Check PyTorch checkpoints."""
-
-
-@main.command()
-@click.argument("path")
-@click.option("--quick", is_flag=True, help="Check sizes only. It will not find a flipped bit.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option("--storage-option", "options", multiple=True)
-def verify(path: str, quick: bool, as_json: bool, options: list[str]) -> None:
-    """Check a run directory, one checkpoint or one torch file. Nothing is changed.
-
-    Exits with 0 if nothing is damaged, 1 if something is, and 2 if it could not check.
+    """Check, list and convert PyTorch checkpoints. A path may be a URL such as s3://bucket/run.
 
     \b
     Example:
-      ckptkit verify runs/gpt
+      ckptkit verify outputs/
     """
-    try:
-        report = audit.verify(
-            path, quick=quick, storage_options={k: json.loads(v) for k, _, v in (o.partition("=") for o in options)}
-        )
-    except (CheckpointError, OSError, ValueError) as error:
-        if as_json:
-            click.echo(json.dumps({"path": path, "ok": False, "error": str(error)}))
-        click.echo(f"ckptkit: {render.printable(str(error))}", err=True)
-        sys.exit(EXIT_NOT_CHECKED)
-    except KeyboardInterrupt:
-        sys.exit(130)  # click would exit with 1, which means damage
-    click.echo(json.dumps(render.as_json(report), indent=2) if as_json else render.as_text(report))
-    if any(item.status == "damaged" for item in report.items):
-        sys.exit(EXIT_DAMAGED)
-    sys.exit(0 if report.ok else EXIT_NOT_CHECKED)
+
+
+for _command in (verify.verify, verify.seal, look.ls, look.inspect, convert.export, convert.import_file, prune.prune):
+    main.add_command(_command)

@@ -60,6 +60,8 @@ class Manifest:
     shards: tuple[ShardGroup, ...] = ()
     per_rank: tuple[str, ...] = ()
     """The entries that differed between ranks."""
+    best: tuple[tuple[str, str], ...] = ()
+    """The metric and mode of each of the writer's Best rules."""
 
     def files_of(self, role: Role) -> list[FileRecord]:
         return [file for file in self.files if file.role == role]
@@ -84,6 +86,7 @@ def dump(manifest: Manifest) -> bytes:
         "files": {file.name: _dump_file(file) for file in manifest.files},
         "shards": list(map(shards.dump, manifest.shards)),
         "per_rank": manifest.per_rank,
+        "best": dict(manifest.best),
     }
     return seal(bounded_json.dump(body))
 
@@ -92,7 +95,8 @@ def seal(body: bytes) -> bytes:
     return OPENING + xxhash.xxh3_128_hexdigest(body).encode() + _MIDDLE + body + _CLOSING
 
 
-def parse(data: bytes) -> Manifest:
+def open_envelope(data: bytes) -> tuple[dict[str, Any], int]:
+    """The body and its block size, once its checksum, version and hash are known to be right."""
     bounded_json.check_size(len(data), MAX_SIZE)
     raw = data[_BODY_START : -len(_CLOSING)]
     if data != seal(raw):
@@ -108,9 +112,14 @@ def parse(data: bytes) -> Manifest:
     block_size = count(body, "block_size")
     if version < 1 or body.get("hash") != HASH or block_size % 4096 or not 0 < block_size <= _LARGEST_BLOCK:
         raise FormatError("unknown format version, hash or block size")
+    return body, block_size
+
+
+def parse(data: bytes) -> Manifest:
+    body, block_size = open_envelope(data)
     manifest = Manifest(
         step=count(body, "step"),
-        created=_parse_time(field(body, "created", str)),
+        created=parse_time(field(body, "created", str)),
         metrics={name: _parse_metric(name, value) for name, value in field(body, "metrics", dict).items()},
         has_nan=field(body, "has_nan", bool),
         weights_entry=None if body.get("weights_entry") is None else field(body, "weights_entry", str),
@@ -120,6 +129,7 @@ def parse(data: bytes) -> Manifest:
         block_size=block_size,
         shards=tuple(map(shards.parse, field(body, "shards", list))),
         per_rank=tuple(map(str, field(body, "per_rank", list))),
+        best=tuple(each for each in field({"best": {}} | body, "best", dict).items() if each[1] in ("min", "max")),
     )
     has_weights = any(file.holds_tensors for file in manifest.files_of("weights"))
     lacks_tree = manifest.files_of("state") and all(file.holds_tensors for file in manifest.files_of("state"))
@@ -138,16 +148,21 @@ def _dump_file(file: FileRecord) -> dict[str, Any]:
 def _parse_file(name: str, record: Any, block_size: int) -> FileRecord:
     if not _PLAIN_NAME.fullmatch(name):
         raise FormatError(f"{name[:200]!r} is not a plain file name")
-    role, size, blocks = field(record, "role", str), count(record, "size"), field(record, "blocks", list)
-    if role not in ("weights", "state"):
-        raise FormatError(f"{name} has an unknown role")
+    role, (size, blocks) = field(record, "role", str), parse_blocks(name, record, block_size)
+    if role not in ("weights", "state") or not size:
+        raise FormatError(f"{name} has an unknown role, or is empty")
+    return FileRecord(name, role, size, blocks, count(record, "rank") if "rank" in record else None)
+
+
+def parse_blocks(name: str, record: Any, block_size: int) -> tuple[int, tuple[str, ...]]:
+    size, blocks = count(record, "size"), field(record, "blocks", list)
     well_formed = all(isinstance(block, str) and _BLOCK.fullmatch(block) for block in blocks)
-    if not well_formed or not blocks or len(blocks) != -(-size // block_size):
+    if not well_formed or len(blocks) != -(-size // block_size):
         raise FormatError(f"the checksums of {name} do not cover it")
-    return FileRecord(name, role, size, tuple(blocks), count(record, "rank") if "rank" in record else None)
+    return size, tuple(blocks)
 
 
-def _parse_time(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     try:
         time = datetime.fromisoformat(text)
     except ValueError:

@@ -1,10 +1,14 @@
 """The zip archive that torch.save writes: its records, where their bytes lie and their CRCs."""
 
+import io
 import struct
 import zipfile
+from contextlib import suppress
 from typing import NamedTuple
 
 from ckptkit.errors import FormatError
+from ckptkit.formats import pickles
+from ckptkit.formats.torch_pickle import as_storage
 from ckptkit.storage.base import Reader, read_bytes
 from ckptkit.storage.streams import ReadStream
 
@@ -38,13 +42,47 @@ def records(reader: Reader) -> list[ZipRecord]:
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError, struct.error) as error:
         if isinstance(error.__context__, OSError):  # zipfile reports a failed read as a bad file
             raise error.__context__ from None
-        raise FormatError("the index at the end of the file is missing or unreadable: it is cut short") from None
+        raise FormatError(_why_no_index(reader)) from None
     _check_end(reader, len(comment), len(entries), directory_start)
     _check_last_entry(reader, entries, directory_start)
     found = [_locate(reader, entry, directory_start) for entry in entries if not _is_folder(entry)]
     if not any(record.name == "data.pkl" for record in found):
         raise FormatError("the archive has no data.pkl: the save failed, or torch.save did not write it")
     return sorted(found, key=lambda record: record.start)
+
+
+def is_torchs(reader: Reader) -> bool:
+    """Whether a zip archive is torch.save's. It writes the pickle first; a tool that repacks it may not."""
+    if _first_record(reader)[0].endswith(b"/data.pkl"):
+        return True
+    with suppress(FormatError):
+        return bool(records(reader))
+    return False
+
+
+def _first_record(reader: Reader) -> tuple[bytes, int]:
+    """Its name, and where its bytes start."""
+    _, name_size, extra_size = _LOCAL_HEADER.unpack(read_bytes(reader, 0, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))
+    return read_bytes(reader, _LOCAL_HEADER.size, name_size), _LOCAL_HEADER.size + name_size + extra_size
+
+
+def _why_no_index(reader: Reader) -> str:
+    """The pickle at the start says how large each tensor is, and so about how long the file should be."""
+    (name, start), persistent = _first_record(reader), list[pickles.Thing]()
+    stream = io.BufferedReader(ReadStream(reader))
+    stream.seek(start)
+    try:
+        pickles.trace(stream, persistent)
+    except pickles.NONSENSE:
+        if stream.tell() >= reader.size:
+            return f"cut short after {reader.size:,} bytes, before its tensors begin"
+    sizes = {storage.key: storage.size for storage in map(as_storage, persistent) if storage}
+    framing = len(sizes) * (_LOCAL_HEADER.size + _INDEX_ENTRY.size + 2 * (len(name) - 2)) + _END.size
+    if (missing := stream.tell() + sum(sizes.values()) + framing - reader.size) > 0:
+        return f"cut short by at least {missing:,} bytes: it has {reader.size:,}"
+    if not any(read_bytes(reader, reader.size - min(reader.size, 4096), 4096)):
+        return "it ends in zeros: the rest of it never reached the disk"
+    return "cut short in its last few bytes, or altered there: the index at its end cannot be read"
 
 
 def _is_folder(entry: zipfile.ZipInfo) -> bool:

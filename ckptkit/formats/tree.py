@@ -1,6 +1,6 @@
 """The JSON tree around a state's tensors. docs/format.md lists the kinds of node."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptkit.formats import bounded_json
@@ -31,6 +31,11 @@ def parse(data: bytes) -> Document:
     document = bounded_json.parse_object(data, MAX_SIZE)
     bounded_json.field(document, "entries", dict)
     return document
+
+
+def weights_tree(metadata: Mapping[str, str]) -> dict[str, Node]:
+    entries: dict[str, Node] = parse(metadata.get(WEIGHTS_TREE_KEY, "").encode(errors="replace"))["entries"]
+    return entries
 
 
 def tensor_nodes(root: Node) -> Iterator[dict[str, Any]]:

@@ -170,7 +170,7 @@ def _assign_whole(
     """Fill rank 0's share, then rank 1's, and so on, so that the weights stay in as few files as may be."""
     share = max(SMALLEST_SHARE, sum(listed.tensor.nbytes for listed in whole.values()) / len(assignments))
     rank = load = 0
-    roles: dict[Role, bool] = {"weights": captured.weights_entry is not None, "state": captured.rng is not None}
+    roles: dict[Role, bool] = {"weights": captured.weights_entry is not None, "state": captured.is_full}
     for role in filter(roles.__getitem__, roles):
         by_rank: dict[int, list[list[str]]] = {0: [[]]}
         last_file_size = Counter[int]()

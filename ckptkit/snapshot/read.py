@@ -85,11 +85,6 @@ def tensor_strides(root: Node) -> dict[str, list[int] | None]:
     return {node["name"]: node.get("stride") for node in tree.tensor_nodes(root)}
 
 
-def weights_tree(metadata: Mapping[str, str]) -> dict[str, Node]:
-    entries: dict[str, Node] = tree.parse(metadata.get(tree.WEIGHTS_TREE_KEY, "").encode(errors="replace"))["entries"]
-    return entries
-
-
 def _first_weights(files: list[FileRecord]) -> FileRecord | None:
     return next((file for file in files if file.role == "weights" and file.holds_tensors), None)
 
@@ -108,7 +103,7 @@ def _read_trees(files: list[CheckedFile], own_rank: int | None) -> tuple[dict[st
             metadata = theirs[first.name].header.metadata
             if rank is None or tree.WEIGHTS_TREE_KEY in metadata:
                 with damage_in(first.name):
-                    found |= weights_tree(metadata)
+                    found |= tree.weights_tree(metadata)
         stand_ins = (tree.SHARED_NODE, tree.WEIGHTS_NODE)
         entries = {name: entries.get(name, node) if node in stand_ins else node for name, node in found.items()}
     return entries, rng

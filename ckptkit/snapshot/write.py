@@ -1,6 +1,5 @@
 """Writing one rank's files, and the manifest that joins all ranks' reports."""
 
-import json
 import platform
 from collections.abc import Iterable
 from dataclasses import astuple
@@ -13,7 +12,7 @@ import torch
 from ckptkit._version import VERSION
 from ckptkit.catalog import names
 from ckptkit.errors import FormatError, UnsupportedStateError
-from ckptkit.formats import checksums, tree
+from ckptkit.formats import checksums, tree, weight_index
 from ckptkit.formats.manifest import FileRecord, Manifest, Role
 from ckptkit.formats.shards import ShardGroup
 from ckptkit.progress import Meter
@@ -81,9 +80,8 @@ class Snapshot:
                 self._add_tensor_file(names.rank_file(role, rank), role, rank, members, metadata)
         if weight_map := self._assignment.get("weight_map"):
             size = sum(captured.tensors[name].tensor.nbytes for name in weight_map)
-            index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-            self._texts[names.WEIGHTS_INDEX] = "weights", None, json.dumps(index, indent=2).encode()
-        if captured.rng is not None:
+            self._texts[names.WEIGHTS_INDEX] = "weights", None, weight_index.dump(weight_map, size)
+        if captured.is_full:
             entries = {name: tree.WEIGHTS_NODE if name == weights_entry else node for name, node in nodes.items()}
             text = tree.dump({"entries": entries, "rng": captured.rng})
             self._texts[names.state_tree(rank)] = "state", rank or None, text

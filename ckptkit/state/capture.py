@@ -26,8 +26,9 @@ class Partition(NamedTuple):
 
 @dataclass
 class Captured:
-    """`weights_entry` is None if the state has none, and `rng` in a weights-only save."""
+    """`weights_entry` is None if the state has none."""
 
+    is_full: bool = False
     entries: dict[str, Node] = field(default_factory=dict)
     weights_entry: str | None = None
     rng: Node | None = None
@@ -44,10 +45,14 @@ def check_state(state: Any) -> None:
             raise TypeError(f"the names in a state must be strings, not {name!r}")
 
 
-def capture(state: Mapping[str, Any], weights_entry: str | None, *, weights_only: bool, alone: bool) -> Captured:
+def capture(
+    state: Mapping[str, Any], weights_entry: str | None, *, weights_only: bool, alone: bool, with_rng: bool = True
+) -> Captured:
     objects = _ObjectEncoder(state, alone)
     encoder, table = objects.encoder, objects.encoder.table
-    captured = Captured(tensors=table.listed, partitions=objects.partitions, with_nan=encoder.with_nan)
+    captured = Captured(
+        not weights_only, tensors=table.listed, partitions=objects.partitions, with_nan=encoder.with_nan
+    )
     # The weights first: the rest may refer to their tensors, and they must stand alone.
     if weights_entry is not None and weights_entry in state:
         table.watching = table.in_weights = True
@@ -59,6 +64,7 @@ def capture(state: Mapping[str, Any], weights_entry: str | None, *, weights_only
             name: captured.entries[name] if name == weights_entry else encoder.encode(value, (name,))
             for name, value in state.items()
         }
+    if with_rng and not weights_only:
         table.spread = Spread.PER_RANK
         captured.rng = encoder.encode(rng.capture_globals(), RNG_PATH)
     return captured

@@ -22,7 +22,7 @@ def dump(value: Any, path: Path) -> memoryview:
         raise
     except Exception as error:
         raise UnsupportedStateError(
-            f"{show(path)} is a {class_name(value)}, which cannot be stored and loaded safely ({_cause(error)}). "
+            f"{show(path)} is a {class_name(value)}, which cannot be stored and loaded safely ({cause(error)}). "
             "Convert it to plain data, give it state_dict() and load_state_dict(), or allow its class with "
             "torch.serialization.add_safe_globals."
         ) from None
@@ -36,7 +36,7 @@ def load(data: bytes, path: Path, map_location: Any) -> Any:
         raise
     except Exception as error:
         raise UnsupportedStateError(
-            f"{show(path)} cannot be loaded safely in this process ({_cause(error)}). If the saving program "
+            f"{show(path)} cannot be loaded safely in this process ({cause(error)}). If the saving program "
             "allowed a class with torch.serialization.add_safe_globals, allow it here too."
         ) from None
 
@@ -52,7 +52,7 @@ def _load(buffer: io.BytesIO, map_location: Any) -> Any:
         return torch.load(buffer, map_location=map_location, weights_only=True)
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
     """torch's message advises weights_only=False, which is not on offer."""
     if found := re.search(r"GLOBAL (\S+)", str(error)):
         return f"{found[1]} is not an allowed global"

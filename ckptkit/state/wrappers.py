@@ -20,6 +20,15 @@ def without_wrapper_names(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
 
 
+def guess_plain_keys(keys: list[str]) -> dict[str, str]:
+    """For a state dict whose module is gone. `module` counts as a wrapper only where every key starts with it."""
+    plain = [[part for part in key.split(".") if part == "module" or part not in _WRAPPER_NAMES] for key in keys]
+    while plain and all(len(parts) > 1 and parts[0] == "module" for parts in plain):
+        plain = [parts[1:] for parts in plain]
+    guessed = list(map(".".join, plain))
+    return dict(zip(keys, guessed if len(set(guessed)) == len(keys) else keys, strict=True))
+
+
 class Unwrapped:
     """Translates one module's keys, by the types along each key's path."""
 

@@ -122,6 +122,9 @@ class Storage(ABC):
         """The same for all names of one directory, and for no other."""
         return self.resolve(path)
 
+    def sync_file(self, path: str) -> None:  # noqa: B027
+        """Make the contents last of a file that another program wrote."""
+
     def abort_uploads(self, directory: str, likely_names: list[str]) -> None:  # noqa: B027
         """Free what a dead writer's uploads hold in a store, where no listing of files shows it."""
 

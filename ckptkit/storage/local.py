@@ -50,6 +50,10 @@ class LocalStorage(Storage):
         finally:
             os.close(fd)
 
+    def sync_file(self, path: str) -> None:
+        with naming(path), open(path, "r+b" if sys.platform == "win32" else "rb", buffering=0) as file:
+            system.fsync(file.fileno())
+
     def create_exclusive(self, path: str, data: bytes) -> None:
         with naming(path), open(path, "xb") as file:
             file.write(data)

@@ -179,3 +179,14 @@ class StreamReader:
                 done += len(data)
             self._file.seek(self._start)
         return done
+
+
+class SliceReader:
+    """A range of a `Reader` as a file of its own."""
+
+    def __init__(self, reader: Reader, start: int, size: int) -> None:
+        self.size, self.threads = size, reader.threads
+        self._reader, self._start = reader, start
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        return self._reader.read_into(self._start + offset, buffer[: max(0, self.size - offset)])

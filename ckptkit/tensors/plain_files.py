@@ -1,4 +1,4 @@
-"""Tensors from a safetensors file that no manifest covers."""
+"""Tensors from files that no manifest covers."""
 
 import torch
 from torch import Tensor
@@ -18,15 +18,23 @@ def read_safetensors(reader: Reader) -> tuple[dict[str, Tensor], dict[str, str]]
 
 
 def read_span(reader: Reader, span: Span) -> Tensor:
-    dtype, shape = DTYPES.get(span.dtype), span.shape
-    if span.dtype == "F8_E8M0":
-        dtype = torch.float8_e8m0fnu
-    elif span.dtype == "F4" and shape and shape[-1] % 2 == 0:
-        dtype, shape = torch.float4_e2m1fn_x2, (*shape[:-1], shape[-1] // 2)
-    if dtype is None:
-        raise ValueError(f"tensor {span.name!r} is of type {span.dtype}, which torch lacks")
+    dtype, shape = torch_layout(span)
+    return read_range(reader, span.start, shape, dtype)
+
+
+def read_range(reader: Reader, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     tensor, stream = allocate(shape, dtype), ReadStream(reader)
-    stream.seek(span.start)
+    stream.seek(start)
     if tensor.nbytes and stream.readinto(bytes_of(tensor)) != tensor.nbytes:
         raise FormatError("cut short while it was being read")
     return tensor
+
+
+def torch_layout(span: Span) -> tuple[torch.dtype, tuple[int, ...]]:
+    if span.dtype in DTYPES:
+        return DTYPES[span.dtype], span.shape
+    if span.dtype == "F8_E8M0" and hasattr(torch, "float8_e8m0fnu"):
+        return torch.float8_e8m0fnu, span.shape
+    if span.dtype == "F4" and span.shape and span.shape[-1] % 2 == 0 and hasattr(torch, "float4_e2m1fn_x2"):
+        return torch.float4_e2m1fn_x2, (*span.shape[:-1], span.shape[-1] // 2)
+    raise ValueError(f"tensor {span.name!r} is of type {span.dtype}, which torch lacks")

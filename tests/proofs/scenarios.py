@@ -1,13 +1,17 @@
 """What is going on when the fault comes, and the rule that must hold after it."""
 
+import os
 import warnings
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+from safetensors.torch import save as safetensors_bytes
+
 import ckptkit
 from ckptkit import Last
-from tests.support import assert_same, marked
+from tests.support import assert_same, command, marked
 
 RUN, FILE = "new/run", "dir/model.pt"
 
@@ -128,4 +132,38 @@ SCENARIOS = {
     "sweeping leftovers": Scenario(with_leftovers, lambda place: save(place, 3, 3), 2),
     "a restore that falls back": Scenario(with_damage, lambda place: save(place, 2, 3), 1, ("step-00000002",)),
     "the drop-in with backups": DropIn(with_backups, replace_file, 3),
+}
+
+
+class Sealing(Scenario):
+    def check(self, place, acknowledged):
+        if acknowledged:
+            assert [(item.status, item.note) for item in place.verify("new").items] == [("ok", "sealed")]
+
+
+def write_and_seal(place):
+    os.makedirs(place / "new/folder/inner")
+    for name in ("model.safetensors", "inner/more.safetensors"):
+        fd = os.open(place / f"new/folder/{name}", os.O_WRONLY | os.O_CREAT)
+        os.pwrite(fd, safetensors_bytes(marked(1)["model"]), 0)
+        os.close(fd)
+    return int(command("seal", place / "new/folder")[0] == 0)
+
+
+class Exporting(Scenario):
+    def check(self, place, acknowledged):
+        """While one export replaces another there may be none, but never a mixture."""
+        if acknowledged > 1 or "model.safetensors.index.json" in place.names("release"):
+            (version,) = {tensor.item() for tensor in ckptkit.load_weights(place / "release").values()}
+            assert version >= acknowledged
+
+
+def export(place, version):
+    place.save({name: torch.tensor([version]) for name in "ab"}, "model.pt")
+    return version * (command("export", place / "model.pt", place / "release", "--max-shard-size=8", "--force")[0] == 0)
+
+
+COMMANDS = {
+    "seal": Sealing(lambda place: None, write_and_seal),
+    "export": Exporting(lambda place: export(place, 1), lambda place: export(place, 2), 1),
 }

@@ -11,12 +11,17 @@ import pytest
 from ckptkit import Last
 from tests.places import Place
 from tests.proofs.disk import Disk, Killed, Sync, write_tree
-from tests.proofs.scenarios import RUN, SCENARIOS, Scenario, quietly, save, two_saves
+from tests.proofs.scenarios import COMMANDS, RUN, SCENARIOS, Scenario, quietly, save, two_saves
 from tests.support import ROOT, marked
 
 AFTER_A_KILL = "a new writer after one that was killed"
-# Syncs that one machine's disk cannot show: another rank's, and that of a file which the caller opened.
-OUT_OF_REACH = [("ckptkit/snapshot/write.py", "sync_dir"), ("ckptkit/dropin.py", "system.fsync")]
+# Syncs that the simulator cannot show: another machine's, of a file that the caller opened, and before an rmtree.
+OUT_OF_REACH = [
+    ("ckptkit/snapshot/write.py", "sync_dir"),
+    ("ckptkit/dropin.py", "system.fsync"),
+    ("ckptkit/integrations/transformers.py", "sync_dir"),
+]
+ALL = SCENARIOS | COMMANDS
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +31,7 @@ def no_real_syncs(monkeypatch):
 
 def record(name, root):
     root.mkdir()
-    place, scenario = Place(str(root)), SCENARIOS.get(name, Scenario(two_saves, None, 2))
+    place, scenario = Place(str(root)), ALL.get(name, Scenario(two_saves, None, 2))
     scenario.prepare(place)
     disk = Disk(root)
     disk.acknowledge(scenario.acknowledged_before)
@@ -52,7 +57,7 @@ def check(scenario, files, acknowledged, root):
         shutil.rmtree(root)
 
 
-@pytest.mark.parametrize("name", [*SCENARIOS, AFTER_A_KILL])
+@pytest.mark.parametrize("name", [*ALL, AFTER_A_KILL])
 def test_a_cut_at_any_call(tmp_path, name, torture, tally):
     disk, scenario = record(name, tmp_path / "disk")
     cuts = list(disk.cuts(random.Random(0), 2000 if torture else 4))
@@ -78,7 +83,7 @@ def sync_sites():
 
 
 def test_leaving_out_any_one_sync_breaks_the_rule(tmp_path, tally):
-    names = ["a first save", AFTER_A_KILL, "the drop-in with backups", "thinning"]
+    names = ["a first save", AFTER_A_KILL, "the drop-in with backups", "thinning", *COMMANDS]
     recordings, sites = [record(name, tmp_path / name) for name in names], list(sync_sites())
 
     def is_missed(site):

@@ -1,0 +1,93 @@
+"""What the commands share: options, exit statuses, and printing text that came from files."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from ckptkit.catalog.records import Checkpoint
+from ckptkit.errors import CheckpointError
+from ckptkit.formats.manifest import metrics_to_json
+from ckptkit.storage.urls import without_credentials
+
+EXIT_DAMAGED = 1
+EXIT_FAILED = 2
+EXPECTED_ERRORS = (CheckpointError, OSError, ValueError, ImportError)
+
+_COLOURS = {"ok": "green", "damaged": "red", "unreadable": "red", "unchecked": "yellow", "incomplete": "yellow"}
+
+
+def _parse_storage_options(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, equals, value in (each.partition("=") for each in given):
+        if not equals:
+            raise click.BadParameter("it must be KEY=VALUE")
+        options[key] = value
+        with suppress(ValueError):
+            # A secret may be all digits.
+            options[key] = value if value[:1].isdigit() and key in ("key", "secret", "password") else json.loads(value)
+    return options
+
+
+def _note_json(context: click.Context, parameter: click.Parameter, wanted: bool) -> bool:
+    context.meta["json"] = wanted
+    return wanted
+
+
+storage_option = click.option(
+    "--storage-option",
+    "-o",
+    "storage_options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_storage_options,
+    help="For a URL's fsspec driver. The value may be JSON.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print the result as JSON.")
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not reach the terminal as control codes."""
+    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "ascii"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def complain(message: str) -> None:
+    click.echo(f"ckptkit: {printable(message)}", err=True)
+
+
+def describe(error: Exception) -> str:
+    is_system = isinstance(error, OSError) and error.strerror and error.filename
+    return without_credentials(f"{error.filename}: {error.strerror}" if is_system else str(error))  # type: ignore[attr-defined]
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(rows: Sequence[Sequence[str]], *, status_column: int | None = None, right: Sequence[int] = ()) -> None:
+    """Plain columns that no terminal's width cuts, so that a pipe gets the same text."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = [cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)]
+        if status_column is not None and not os.environ.get("NO_COLOR") and (status := row[status_column]) in _COLOURS:
+            padded[status_column] = padded[status_column].replace(status, click.style(status, fg=_COLOURS[status]))
+        click.echo("  ".join(padded).rstrip())
+
+
+def checkpoint_as_json(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        **vars(checkpoint),
+        "created": checkpoint.created.isoformat(),
+        "metrics": metrics_to_json(checkpoint.metrics),
+    }

@@ -1,0 +1,151 @@
+"""`verify` and `seal`."""
+
+import errno
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from ckptkit.audit import Item, Report, Scope, verify_in
+from ckptkit.audit.report import ADVICE
+from ckptkit.audit.seals import make_seal
+from ckptkit.cli import common
+from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, json_option, say, storage_option
+from ckptkit.errors import CorruptCheckpointError, DamageError
+from ckptkit.formats.seal import NAME as SEAL_NAME
+from ckptkit.progress import Meter, size_text
+from ckptkit.storage import locate
+from ckptkit.storage.urls import without_credentials
+
+
+@click.command(short_help="Find damage, and the checkpoint to resume from.")
+@click.argument("paths", nargs=-1, required=True)
+@click.option("--quick", is_flag=True, help="Check sizes only. It will not find a flipped bit.")
+@click.option("--strict", is_flag=True, help="Also exit with 1 for what has no checksums.")
+@json_option
+@storage_option
+def verify(paths: list[str], quick: bool, strict: bool, as_json: bool, storage_options: dict[str, Any]) -> None:
+    """Check files, and every checkpoint in and below directories. Nothing is changed, and no pickle is run.
+
+    It knows ckptkit's runs, torch.save and safetensors files, sharded models, and the checkpoints of Lightning,
+    Hugging Face's Trainer and torch.distributed.checkpoint.
+
+    Exits with 0 if nothing is damaged, 1 if something is, and 2 if it could not check.
+
+    \b
+    Example:
+      ckptkit verify runs/gpt model.pt
+    """
+    reports, errors = [], []
+    for path in paths:
+        try:
+            storage, location = locate(path, storage_options)
+            with Meter("Checking", None) as meter:
+                reports.append(verify_in(Scope(storage, quick, meter), location))
+        except common.EXPECTED_ERRORS as error:
+            if len(paths) == 1:
+                raise
+            errors.append({"path": without_credentials(path), "error": common.describe(error)})
+            common.complain(errors[-1]["error"])
+            continue
+        if not as_json:
+            _print(reports[-1], without_credentials(path) if len(paths) > 1 else None)
+    statuses = {item.status for report in reports for item in report.items}
+    is_faulty = "damaged" in statuses or (strict and "unchecked" in statuses)
+    is_checked = not errors and all(report.ok for report in reports)
+    if as_json:
+        common.print_json({"ok": is_checked and not is_faulty, "quick": quick, **_as_json(reports), "errors": errors})
+    elif quick:
+        say("Quick check: sizes only. Run without --quick to compare checksums.")
+    sys.exit(EXIT_DAMAGED if is_faulty else 0 if is_checked else EXIT_FAILED)
+
+
+@click.command(short_help="Record checksums for another tool's folder.")
+@click.argument("directory")
+@click.option("--force", is_flag=True, help="Replace an earlier seal, and seal what looks damaged.")
+@json_option
+@storage_option
+def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, Any]) -> None:
+    """Check a folder, sync it, and record the checksums of all its files. `verify` then holds it to them.
+
+    \b
+    Example:
+      ckptkit seal outputs/checkpoint-500
+    """
+    storage, path = locate(directory, storage_options)
+    if SEAL_NAME in storage.names(path) and not force:
+        raise FileExistsError(errno.EEXIST, "It is already sealed; --force seals it as it is now", path)
+    with Meter("Checking", None) as meter:
+        items = verify_in(Scope(storage, SEAL_NAME in storage.names(path), meter), path).items
+    if any(item.checkpoint for item in items):
+        raise ValueError(f"{path} holds ckptkit's own checkpoints, which have checksums already")
+    if not force and (problems := [problem for item in items for problem in item.problems]):
+        raise CorruptCheckpointError(f"{path} is damaged, and a seal would vouch for it ({DamageError(*problems)})")
+    with Meter("Sealing", None) as meter:
+        files = make_seal(Scope(storage, meter=meter), path).files
+    size = sum(file.size for file in files)
+    if as_json:
+        common.print_json({"ok": True, "path": path, "files": [file.name for file in files], "size": size})
+    else:
+        say(f"Sealed {len(files)} files, {size_text(size)}, in {path}.")
+
+
+def _print(report: Report, given_as: str | None) -> None:
+    """`given_as` goes before each name, to tell the lines of several paths apart."""
+
+    def name_of(item: Item) -> str:
+        is_below = item.path.startswith(report.path.rstrip(os.sep) + os.sep) or item.path.startswith(report.path + "/")
+        if not is_below:
+            return given_as if given_as and item.path == report.path else os.path.basename(item.path)
+        relative = item.path[len(report.path) :].lstrip("/" + os.sep)
+        return f"{given_as.rstrip('/')}/{relative}" if given_as else relative
+
+    common.print_table([(name_of(item), item.status, _details(item)) for item in report.items], status_column=1)
+    for chosen in report.newest_good:
+        if chosen.checkpoint and chosen.path == report.path:
+            say(f"A run can resume from step {chosen.step}.")
+        elif chosen.checkpoint:
+            nan = ", which has NaN" if chosen.checkpoint.has_nan else ""
+            say(f"A resume will use step {chosen.step} ({name_of(chosen)}){nan}.")
+        elif os.path.basename(chosen.path).startswith("."):
+            say(f"ckptkit.load will use the backup {name_of(chosen)}.")
+        elif chosen.path != report.path:
+            say(f"The newest good checkpoint is {name_of(chosen)}: resume from that.")
+    if not report.newest_good and (conclusion := _without_a_choice(report)):
+        say(conclusion)
+
+
+def _without_a_choice(report: Report) -> str | None:
+    statuses = {item.status for item in report.items}
+    if "unreadable" in statuses:
+        return "A resume will fail until the unreadable checkpoint can be read."
+    if statuses == {"incomplete"}:
+        return "There is no checkpoint here: no save has finished."
+    if any(item.is_sound and item.checkpoint and item.checkpoint.weights_only for item in report.items):
+        return "Nothing to resume from: only weights are intact. ckptkit.load_weights reads them."
+    return ADVICE if "damaged" in statuses else None
+
+
+def _details(item: Item) -> str:
+    name = os.path.basename(item.path)
+    if item.problems:
+        return "; ".join(problem.message if problem.file == name else str(problem) for problem in item.problems)
+    if item.note or not item.checkpoint:
+        return item.note
+    kind = "weights only" if item.checkpoint.weights_only else "full"
+    return f"{kind}, {size_text(item.checkpoint.size)}" + (", has NaN" if item.checkpoint.has_nan else "")
+
+
+def _as_json(reports: list[Report]) -> dict[str, Any]:
+    def fields(item: Item) -> dict[str, Any]:
+        return {**asdict(item), "checkpoint": item.checkpoint and common.checkpoint_as_json(item.checkpoint)}
+
+    chosen = reports[0].resume_from if len(reports) == 1 else None
+    return {
+        "paths": [report.path for report in reports],
+        "resume_from": chosen and fields(chosen),
+        "newest_good": [item.path for report in reports for item in report.newest_good],
+        "items": [fields(item) for report in reports for item in report.items],
+    }

@@ -1,0 +1,1 @@
+"""Turning one kind of checkpoint into another: `ckptkit export` and `ckptkit import`."""

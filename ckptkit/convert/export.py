@@ -1,0 +1,149 @@
+"""Weights for sharing: plain safetensors, written a few tensors at a time."""
+
+import errno
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ckptkit.catalog import commit
+from ckptkit.catalog.run import is_checkpoint_directory
+from ckptkit.convert.sources import Stored, Weights
+from ckptkit.errors import UnsupportedStateError, some, warn
+from ckptkit.formats import safetensors, weight_index
+from ckptkit.progress import Meter
+from ckptkit.storage import BLOCK_SIZE, Storage, Writer
+from ckptkit.storage.streams import write_stream
+from ckptkit.tensors.memory import DTYPE_NAMES, bytes_of
+
+_SUFFIX = ".safetensors"
+_BATCH_SIZE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Exported:
+    files: list[str]
+    tensors: int
+    size: int
+
+
+class Export:
+    """`destination` is a .safetensors file, or a directory for model.safetensors. Making one checks that it is free."""
+
+    def __init__(
+        self, storage: Storage, destination: str, dtype: str | None, max_shard_size: int | None, *, overwrite: bool
+    ) -> None:
+        self._storage, self._max_shard_size = storage, max_shard_size or math.inf
+        self._dtype: torch.dtype | None = getattr(torch, dtype) if dtype else None
+        self._directory, self._stem = destination, "model"
+        if destination.endswith(_SUFFIX):
+            self._directory, name = storage.split(destination)
+            self._stem = name.removesuffix(_SUFFIX)
+        elif destination.endswith((".pt", ".pth", ".bin", ".ckpt")):
+            raise ValueError(f"an export is safetensors: name a directory or a {_SUFFIX} file, not {destination}")
+        self._index = f"{self._stem}{_SUFFIX}{weight_index.SUFFIX}"
+        if not overwrite and (taken := self._existing()):
+            raise FileExistsError(errno.EEXIST, "It exists; --force replaces it", self._path(taken[0]))
+
+    def write(self, weights: Weights, meter: Meter) -> Exported:
+        storage, earlier = self._storage, self._existing()
+        first_names: dict[Stored, str] = {}
+        ties = {
+            name: kept for name, each in weights.tensors.items() if (kept := first_names.setdefault(each, name)) != name
+        }
+        if not first_names:
+            raise UnsupportedStateError("there is no tensor to export")
+        if odd := [name for each, name in first_names.items() if self._dtype_of(each) not in DTYPE_NAMES]:
+            raise UnsupportedStateError(f"safetensors has no type for {some(odd, 3)}: convert them with --dtype")
+        sizes = {name: math.prod(each.shape) * self._dtype_of(each).itemsize for each, name in first_names.items()}
+        groups = list(_in_groups(sizes, self._max_shard_size))
+        parts = [f"-{number:05d}-of-{len(groups):05d}" for number in range(1, len(groups) + 1)]
+        files = {
+            f"{self._stem}{part * (len(groups) > 1)}{_SUFFIX}": group for part, group in zip(parts, groups, strict=True)
+        }
+
+        meter.expect(sum(sizes.values()))
+        storage.make_dir(self._directory)
+        storage.remove_abandoned(self._directory)
+        with ExitStack() as unpublished:  # none appears until all are written
+            for name, group in files.items():
+                own_ties = {alias: kept for alias, kept in ties.items() if kept in group}
+                self._write_file(
+                    unpublished.enter_context(storage.create(self._path(name))), weights, group, own_ties, meter
+                )
+            if self._index in earlier:  # it must not be found beside a mixture of old and new shards
+                storage.remove(self._path(self._index))
+                storage.sync_dir(self._directory)
+        written = list(files)
+        if len(files) > 1:
+            storage.sync_dir(self._directory)  # the index must not survive a power cut that its shards do not
+            weight_map = {tensor: name for name, group in files.items() for tensor in group}
+            storage.write_bytes(self._path(self._index), weight_index.dump(weight_map, sum(sizes.values())))
+            written.append(self._index)
+        for name in set(earlier).difference(written):
+            storage.remove(self._path(name))
+        commit.sync_ancestors(storage, self._path(written[0]))
+        if weights.left_out:
+            warn(f"these are not tensors, and were left out: {some(weights.left_out)}")
+        return Exported(list(map(self._path, written)), len(sizes), sum(sizes.values()))
+
+    def _write_file(
+        self, writer: Writer, weights: Weights, names: list[str], ties: dict[str, str], meter: Meter
+    ) -> None:
+        stored = {name: weights.tensors[name] for name in names}
+        described = ((name, DTYPE_NAMES[self._dtype_of(each)], each.shape) for name, each in stored.items())
+        opening, header = safetensors.lay_out(described, {**ties, "format": "pt"})
+        with write_stream(writer) as stream:
+            stream.write(opening)
+            for batch in _in_groups({span.name: span.end - span.start for span in header.spans}, _BATCH_SIZE):
+                tensors = weights.read([stored[name].identity for name in batch])[::-1]
+                for name in batch:
+                    for piece in self._converted(name, tensors.pop(), self._dtype_of(stored[name])):
+                        meter.advance(stream.write(bytes_of(piece)))
+
+    @staticmethod
+    def _converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+        has_overflowed = False
+        for piece in tensor.reshape(-1).split(BLOCK_SIZE // 8) if tensor.numel() else ():
+            converted = piece.to(dtype, copy=piece.stride(0) != 1, memory_format=torch.contiguous_format)
+            if dtype != tensor.dtype and converted.isinf().any():
+                has_overflowed |= bool((converted.isinf() & ~piece.isinf()).any())
+            yield converted
+        if has_overflowed:
+            warn(f"{name} has values beyond the range of {dtype}, which became infinite")
+
+    def _dtype_of(self, stored: Stored) -> torch.dtype:
+        return self._dtype if self._dtype and stored.dtype.is_floating_point else stored.dtype
+
+    def _path(self, name: str) -> str:
+        return self._storage.join(self._directory, name)
+
+    def _existing(self) -> list[str]:
+        """The files of an earlier export under this name, in one piece or in any number of shards."""
+        try:
+            names = self._storage.names(self._directory)
+        except FileNotFoundError:
+            return []
+        if is_checkpoint_directory(self._storage, self._directory):
+            raise ValueError(f"{self._directory} is a checkpoint's own directory: export to another")
+        shards = [each[0] for each in map(weight_index.SHARD.fullmatch, names) if each and each["stem"] == self._stem]
+        return sorted(
+            name
+            for name in names
+            if name in (self._stem + _SUFFIX, self._index) or (name in shards and name.endswith(_SUFFIX))
+        )
+
+
+def _in_groups(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
+    """In order. One that is larger than the limit gets a group of its own."""
+    group, total = list[str](), 0
+    for name, size in sizes.items():
+        if group and total + size > limit:
+            yield group
+            group, total = [], 0
+        group.append(name)
+        total += size
+    yield group

@@ -1,0 +1,151 @@
+"""For Hugging Face's Trainer: checkpoints that are synced and sealed before any is pruned, and the last good one."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime, timezone
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ckptkit.audit import Scope, seals
+from ckptkit.audit.report import Item
+from ckptkit.audit.trainer import FOLDER, TRAINING_STATE, verify_trainer_folder
+from ckptkit.audit.walk import verify_trainer_checkpoint
+from ckptkit.catalog import commit, names, retention
+from ckptkit.catalog.names import Slot
+from ckptkit.catalog.records import Checkpoint
+from ckptkit.catalog.rules import Last, Rule, as_rules
+from ckptkit.errors import CorruptCheckpointError, DamageError, warn
+from ckptkit.formats import seal
+from ckptkit.integrations.resuming import first_good
+from ckptkit.progress import Meter
+from ckptkit.ranks import Ranks
+from ckptkit.snapshot.together import eventually
+from ckptkit.storage import PathLike, Storage, locate
+from ckptkit.tensors.sharded import is_dtensor
+
+__all__ = ["CheckpointGuard", "last_good"]
+
+_FROM_THE_LIMIT: Any = object()
+_DOOMED = ".ckptkit-deleting-"
+
+
+class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
+    """After each of Trainer's saves it waits for all ranks, syncs and seals the folder, and only then prunes.
+
+    keep: a rule, a list of rules, or None for everything; by default `Last(save_total_limit)`. The best model stays.
+    """
+
+    def __init__(self, *, keep: Rule | Iterable[Rule] | None = _FROM_THE_LIMIT) -> None:
+        self._follows_limit = keep is _FROM_THE_LIMIT
+        self._rules = None if self._follows_limit else as_rules(keep)
+        self._limit: int | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        if state.is_hyper_param_search:
+            raise ValueError("CheckpointGuard cannot find the folders of a hyperparameter search")
+        # Trainer's own rotation comes before any callback, and goes by modification time.
+        self._limit, args.save_total_limit = args.save_total_limit or self._limit, None
+        if self._follows_limit:
+            self._rules = (Last(self._limit),) if self._limit and self._limit > 0 else None
+        self._ranks = Ranks(None, args.ddp_timeout)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        args.save_total_limit, self._limit = self._limit, None
+
+    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **context: Any) -> None:
+        storage, directory = locate(args.output_dir)
+        path = storage.join(directory, f"checkpoint-{state.global_step}")
+        with self._ranks.call("on_save") as call:
+            has_nan = call.broadcast(any(call.gather(model is not None and _has_nan(model))))
+            if args.should_save:
+                scope = Scope(storage, quick=True, meter=Meter(on_advance=call.progress))
+                if not eventually(call, lambda: verify_trainer_folder(scope, path).is_sound):
+                    problems = verify_trainer_folder(scope, path).problems
+                    raise CorruptCheckpointError(f"Trainer's save to {path} is not whole ({DamageError(*problems)})")
+                seals.make_seal(scope, path, has_nan=has_nan)
+                if has_nan:
+                    warn(f"{path} has NaN in its weights: it was sealed, and last_good will skip it")
+                try:
+                    self._prune(scope, directory, state, Slot(0, state.global_step) if not has_nan else None)
+                except OSError as error:
+                    warn(f"could not prune the old checkpoints in {directory}: {error}")
+            call.agree()
+
+    def _prune(self, scope: Scope, directory: str, state: Any, anchor: Slot | None) -> None:
+        storage = scope.storage
+        # A later step is from before a fallback. Trainer will write over it, and until then it counts for nothing.
+        paths = {Slot(0, step): path for step, path in _folders(storage, directory) if step <= state.global_step}
+        known = {slot: _as_checkpoint(scope, path, slot.step, state.log_history) for slot, path in paths.items()}
+        best = os.path.basename(state.best_model_checkpoint or "")
+        for removal in retention.decide(known, self._rules, anchor):
+            path = paths[removal.slot]
+            if (
+                storage.split(path)[1] == best
+                or removal.slot.step == state.best_global_step
+                or storage.stat(path).is_link
+            ):
+                continue
+            if removal.action == "thin":
+                _thin(scope, path)
+            else:  # under its own name, half of it would look like damage
+                storage.rename(path, storage.join(directory, _DOOMED + os.urandom(8).hex()))
+        if doomed := [name for name in storage.names(directory) if name.startswith(_DOOMED)]:
+            storage.sync_dir(directory)  # or a power cut could give one its name back, without its files
+        for name in doomed:
+            shutil.rmtree(storage.join(directory, name))
+
+
+def last_good(output_dir: PathLike) -> str | None:
+    """For `resume_from_checkpoint`: the newest intact folder, sealed or not, or None on a first run.
+
+    It warns for each damaged one that it passes, and raises if all are damaged.
+    """
+    storage, directory = locate(output_dir)
+
+    def newest_first() -> Iterator[Item]:
+        for _, path in reversed(_folders(storage, directory)):
+            item = verify_trainer_checkpoint(Scope(storage), path)
+            if item.status == "damaged" or names.DAMAGED_NOTE in storage.names(path):
+                commit.note_damage(storage, path, str(DamageError(*item.problems)) if item.problems else None)
+            yield item
+
+    return first_good(directory, newest_first())
+
+
+def _folders(storage: Storage, directory: str) -> list[tuple[int, str]]:
+    try:
+        matches = [FOLDER.fullmatch(name) for name, entry in storage.entries(directory).items() if entry.is_dir]
+    except FileNotFoundError:
+        return []
+    return sorted((int(match[1]), storage.join(directory, match[0])) for match in matches if match)
+
+
+def _as_checkpoint(scope: Scope, path: str, step: int, history: list[dict[str, Any]]) -> Checkpoint | None:
+    """None if it is known to be damaged."""
+    listing = scope.storage.names(path)
+    if names.DAMAGED_NOTE in listing or not verify_trainer_checkpoint(scope, path).is_sound:
+        return None
+    written = datetime.fromtimestamp(os.path.getmtime(path), timezone.utc)
+    sealed = seals.read_seal(scope.storage, path) if seal.NAME in listing else seal.Seal(written, ())
+    logged = (pair for entry in history if entry.get("step") == step for pair in entry.items())
+    metrics = {name: value for name, value in logged if isinstance(value, int | float)}
+    return Checkpoint(step, path, metrics, sealed.created, 0, sealed.weights_only, sealed.has_nan)
+
+
+def _thin(scope: Scope, path: str) -> None:
+    storage = scope.storage
+    sealed = seals.read_seal(storage, path) if seal.NAME in storage.names(path) else seals.make_seal(scope, path)
+    weights = tuple(file for file in sealed.files if not TRAINING_STATE.fullmatch(file.name))
+    seals.write_seal(storage, path, replace(sealed, files=weights, weights_only=True))
+    for name, entry in storage.entries(path).items():
+        if TRAINING_STATE.fullmatch(name):
+            (shutil.rmtree if entry.is_dir else storage.remove)(storage.join(path, name))
+
+
+def _has_nan(model: Any) -> bool:
+    trained = (each.detach() for each in model.parameters() if each.requires_grad)
+    local = (each.to_local() if is_dtensor(each) else each for each in trained)
+    return any(each.numel() and each.is_floating_point() and each.max().isnan() for each in local)
