@@ -1,5 +1,6 @@
 """Tiny training runs of the real frameworks. Each resumes by itself, and can be killed in one of its saves."""
 
+import hashlib
 import multiprocessing
 import os
 import signal
@@ -23,7 +24,7 @@ def launch(job, size, *arguments):
     try:
         waiting = {process.sentinel: process for process in processes}
         while waiting:
-            ended = multiprocessing.connection.wait(waiting, 200)
+            ended = multiprocessing.connection.wait(waiting, 90)
             assert ended, "a rank hangs"
             (process := waiting.pop(ended[0])).join()
             if process.exitcode == -signal.SIGKILL:
@@ -52,8 +53,12 @@ def _main(job, rank, size, port, sender, arguments):
         start, model = job(rank, size, *arguments)
     if rank == 0:
         messages = [str(each.message) for each in caught if each.category.__name__ == "CheckpointWarning"]
-        sender.send((start and os.path.basename(start), messages, [each.tolist() for each in model.parameters()]))
+        sender.send((start and os.path.basename(start), messages, digest(model)))
     os._exit(0)
+
+
+def digest(model):
+    return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in model.parameters())).hexdigest()
 
 
 def _die(*arguments):

@@ -56,7 +56,7 @@ def test_shards_with_an_index_load_with_from_pretrained(run, tmp_path):
     model = transformers.GPT2LMHeadModel(config)
     CheckpointManager(run).save(1, {"model": nn.DataParallel(model)})
     output = command("export", run, tmp_path / "out", "--dtype=bf16", "--max-shard-size=9kB", "--json")[1]
-    assert len(json.loads(output)["files"]) == 4
+    assert len(json.loads(output)["files"]) == 5
     config.save_pretrained(tmp_path / "out")
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out", dtype=torch.bfloat16)
     assert_same(loaded.state_dict(), model.bfloat16().state_dict())

@@ -249,7 +249,7 @@ def test_damage_is_named_by_tensor(path, protocol):
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>404</html>", "HTML page"),
-        (b"hello", "not a file that torch.save wrote"),
+        (b"hello", "neither torch.save nor safetensors wrote it"),
     ],
 )
 def test_things_that_arrive_under_a_checkpoints_name(path, contents, cause):

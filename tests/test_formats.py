@@ -75,7 +75,7 @@ def header(text):
     ("opening", "cause"),
     [
         ((1 << 62).to_bytes(8, "little"), "beyond the limit"),
-        ((1000).to_bytes(8, "little"), "longer than the file"),
+        ((1000).to_bytes(8, "little"), "cut short inside its header"),
         (header('{"a":' * 100_000), "deeper"),
         (header("[]"), "not a JSON object"),
         (header('{"__metadata__":{"a":1}}'), "map of strings"),
@@ -83,7 +83,7 @@ def header(text):
         (header('{"a":{"dtype":"F32","shape":[-1,-1],"data_offsets":[0,4]}}'), "invalid"),
         (header('{"a":{"dtype":[],"shape":[1],"data_offsets":[0,4]}}'), "invalid"),
         (header('{"a":{"dtype":"U8","shape":[2],"data_offsets":[2,4]}}'), "gap"),
-        (header('{"a":{"dtype":"U8","shape":[1000000],"data_offsets":[0,1000000]}}'), "the file has"),
+        (header('{"a":{"dtype":"U8","shape":[1000000],"data_offsets":[0,1000000]}}'), "cut short by 999,996"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

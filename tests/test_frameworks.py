@@ -55,8 +55,8 @@ def test_trainer_is_killed_in_a_save_is_damaged_and_resumes(launch, tmp_path, ru
 
 
 def test_the_guard_spares_the_best_model_thins_and_keeps_the_way_back_from_nan(launch, run):
-    keep = [Last(1), Best("eval_loss", "max", 2, weights_only=True)]
-    best = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
+    keep = [Last(1), Best("eval_loss", "min", 2, weights_only=True)]
+    best = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
     _, warnings, _ = launch(partial(trainer_job, guard={"keep": keep}, nan_from=9, **best), 1, run)
     assert [(item.step, item.note) for item in ckptkit.verify(run).items] == [
         *((2, "sealed"), (4, "sealed, weights only"), (8, "sealed"), (10, "sealed, has NaN"))
@@ -108,10 +108,10 @@ def test_lightning_is_killed_in_a_save_is_damaged_and_resumes(launch, tmp_path, 
     assert report.resume_from.step == 4
     start, warnings, weights = launch(lightning_job, size, run)
     assert (start, len(warnings), weights) == ("epoch=1-step=4.ckpt", 1, expected)
-    assert names_in(run) == names_in(tmp_path / "straight") and len(names_in(run)) == 3
+    assert names_in(run) == [start, *names_in(tmp_path / "straight")], "Lightning spares the one that it resumed from"
     newest = lightning.last_good(run)
     loaded = framework_jobs.lightning_module().load_from_checkpoint(newest)
-    assert [each.tolist() for each in loaded.parameters()] == expected
+    assert framework_jobs.digest(loaded) == expected
 
     shutil.copy(newest, run / "last.ckpt")
     assert lightning.last_good(run) == str(run / "last.ckpt")

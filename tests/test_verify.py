@@ -116,7 +116,7 @@ def test_the_real_command_runs_without_torch(manager, run):
         main(sys.argv[1:])
     """
     assert "resume will use step 1" in run_python(code, "verify", run)
-    assert "full" in run_python(code, "ls", run) and "keep" in run_python(code, "prune", run, "--last=1")
+    assert "full" in run_python(code, "ls", run) and "keep" in run_python(code, "prune", run, "--last=1", "--dry-run")
     assert all("float32 [4]" in run_python(code, "inspect", path) for path in (run, run / "model.pt"))
     assert "model.pt  ok" in run_python(code, "verify", run / "model.pt")
     for line in ([Path(sys.executable).with_name("ckptkit")], [sys.executable, "-m", "ckptkit"]):

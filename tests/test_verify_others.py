@@ -130,7 +130,7 @@ def test_a_shard_that_is_missing_cut_or_from_another_save(tmp_path):
     with pytest.raises(CorruptCheckpointError, match="shard is missing"):
         ckptkit.load_weights(directory)
     (directory / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../outside"}}')
-    assert "outside its directory" in problems(directory)[0] and "shard is missing" in problems(directory)[1]
+    assert "shard is missing" in problems(directory)[1] and "outside its directory" in problems(directory)[2]
 
 
 def test_a_folder_of_torch_distributed_checkpoint(tmp_path):

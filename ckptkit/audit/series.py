@@ -27,15 +27,15 @@ def in_order(items: list[Item]) -> tuple[list[Item], list[Item | None]]:
         else:
             pattern = _NUMBER.sub("#", name) if _NUMBER.search(name) and not _PART_OF_ONE.search(name) else None
         groups.setdefault(pattern, []).append(item)
-    ordered, choices = groups.pop(None, []), list[Item | None]()
+    single, ordered, choices = groups.pop(None, []), list[Item](), list[Item | None]()
     for pattern, group in groups.items():
         if pattern != "lightning" and len(group) == 1 and not is_numbered_checkpoint(os.path.basename(group[0].path)):
-            ordered += group
+            single += group
             continue
         numbered = sorted(with_steps(group, labelled_only=pattern == "lightning"), key=age_key)
         ordered += numbered
         choices.append(next((item for item in reversed(numbered) if item.is_sound and item.can_resume), None))
-    return ordered, choices
+    return sorted(single, key=lambda item: item.path) + ordered, choices
 
 
 def age_key(item: Item) -> tuple[float, bool, list[float]]:

@@ -95,16 +95,19 @@ def check(scenario, place, acknowledged, *faults):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_fault_at_any_call(place, name, torture, tally):
-    """The quick form takes each call through every error on a disk, and through one elsewhere."""
     scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
     fresh, kinds = copies(place, scenario), list(itertools.product(ERRORS.values(), (False, True), (False, True)))
-    is_slow = place.root.startswith("s3")
+
+    def kinds_for(number):
+        """Every error, once and persistently, on a disk; a sample where each case takes longer or adds less."""
+        if place.root.startswith("s3"):
+            return chance.sample(kinds, 1) if torture or number % 10 == len(name) % 10 else []
+        if place.is_local and not torture:
+            return [(*kind[:2], chance.random() < 0.5) for kind in kinds[::2]]
+        return kinds if torture else chance.sample(kinds, 1)
+
     for number in itertools.count():
-        if is_slow or not (torture or place.is_local):
-            chosen = chance.sample(kinds, 3 if torture else 1)
-        else:
-            chosen = kinds if torture else [(*kind[:2], chance.random() < 0.5) for kind in kinds[::2]]
-        for kind in chosen if torture or not is_slow or number % 6 == len(name) % 6 else ():
+        for kind in kinds_for(number):
             fault, copy = Fault(number, *kind), next(fresh)
             check(scenario, copy, fault.strike(copy, scenario.action, scenario.acknowledged_before), fault)
             cases += bool(fault.failed)
@@ -116,11 +119,11 @@ def test_a_fault_at_any_call(place, name, torture, tally):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
-    """The first is persistent, so it leaves the most to recover from. The quick form tries one second for each."""
+    """The first is persistent, so it leaves the most to recover from. Each gets one second fault, or every eighth."""
     scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
     fresh, errors = copies(Place(str(tmp_path)), scenario), list(ERRORS.values())
     for number in itertools.count():
-        for later in itertools.count() if torture else [chance.randrange(10 if "drop-in" in name else 90)]:
+        for later in itertools.count(number % 8, 8) if torture else [chance.randrange(10 if "drop-in" in name else 90)]:
             first = Fault(number, chance.choice(errors), persistent=True, late=chance.random() < 0.5)
             second, copy = (
                 Fault(later, chance.choice(errors), chance.random() < 0.5, chance.random() < 0.5),

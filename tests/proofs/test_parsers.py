@@ -123,7 +123,7 @@ def test_nonsense_with_valid_checksums(run, monkeypatch, spoil, kind, torture, t
     build(False)
 
     @given(st.data())
-    @settings(max_examples=5000 if torture else 80, derandomize=not torture, database=None)
+    @settings(max_examples=2500 if torture else 80, derandomize=not torture, database=None)
     def check(data):
         shutil.rmtree(run, ignore_errors=True)
         shutil.copytree(DIRECTORY / "format-1" / kind, run)

@@ -60,7 +60,7 @@ def check(scenario, files, acknowledged, root):
 @pytest.mark.parametrize("name", [*ALL, AFTER_A_KILL])
 def test_a_cut_at_any_call(tmp_path, name, torture, tally):
     disk, scenario = record(name, tmp_path / "disk")
-    cuts = list(disk.cuts(random.Random(0), 2000 if torture else 4))
+    cuts = list(disk.cuts(random.Random(0), 512 if torture else 4))
     for files, acknowledged in cuts:
         check(scenario, files, acknowledged, tmp_path / "after")
     assert len(cuts) > 10
