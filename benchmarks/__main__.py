@@ -1,10 +1,12 @@
 import argparse
+import compileall
 import json
 import os
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
+import ckptkit
 from benchmarks import chart, faults, large_state, many_ranks, many_things, object_store, training
 from benchmarks.harness import Results
 
@@ -41,6 +43,7 @@ def main() -> None:
     if not set(suites) <= set(SUITES) or (options.chart and not {"save", "restore"} <= set(suites)):
         parser.error(f"the suites are {', '.join(SUITES)}, and a chart needs the first two")
     os.environ["RES_OPTIONS"] = "attempts:0"  # or each TCPStore connection asks DNS about the loopback address
+    compileall.compile_dir(Path(ckptkit.__file__).parent, quiet=1)  # as pip does, so that no command pays for it
     results = Results(options.rounds, options.minio)
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as root:
         for name in suites:

@@ -10,7 +10,6 @@ from contextlib import closing, suppress
 from typing import IO, Any
 
 import torch
-from torch.utils.serialization import config as torch_config
 
 from ckptkit.audit.report import ADVICE
 from ckptkit.audit.torch_files import check_torch_file, is_safetensors, is_zip
@@ -79,7 +78,7 @@ def load(
 def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | None = None, **options: Any) -> Any:
     if storage.is_remote and mmap:
         raise ValueError("mmap=True needs a file on this machine, not a URL")
-    mapped = not storage.is_remote and (torch_config.load.mmap if mmap is None else mmap)
+    mapped = not storage.is_remote and (_maps_by_default() if mmap is None else mmap)
 
     def deserialize(source: Any) -> Any:
         return torch.load(source, map_location, mmap=mapped, **options)
@@ -102,6 +101,14 @@ def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | No
             warn(f"{'; '.join(failures)}; loaded the earlier version {backup} instead")
             return loaded
     raise CorruptCheckpointError(f"{'; '.join(failures)}. {ADVICE}")
+
+
+def _maps_by_default() -> bool:
+    try:
+        from torch.utils.serialization import config
+    except ModuleNotFoundError:  # before torch 2.7
+        return False
+    return bool(config.load.mmap)
 
 
 def _is_replaceable(storage: Storage, path: str) -> bool:

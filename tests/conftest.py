@@ -72,14 +72,17 @@ def proxy(minio):
         yield proxy
 
 
+@pytest.fixture
+def make_place(request, tmp_path):
+    roots = {"disk": str(tmp_path), "memory": "memory://tests"}
+    yield lambda kind: request.getfixturevalue("bucket") if kind == "s3" else Place(roots[kind])
+    fsspec.filesystem("memory").store.clear()
+
+
 @pytest.fixture(params=["disk", "memory", pytest.param("s3", marks=pytest.mark.s3)])
-def place(request, tmp_path):
+def place(request, make_place):
     """Every backend in turn."""
-    if request.param == "s3":
-        yield request.getfixturevalue("bucket")
-    else:
-        yield Place(str(tmp_path) if request.param == "disk" else "memory://tests")
-        fsspec.filesystem("memory").store.clear()
+    return make_place(request.param)
 
 
 @pytest.fixture

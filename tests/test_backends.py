@@ -10,6 +10,7 @@ from functools import partial
 
 import fsspec
 import pytest
+import s3fs
 import torch
 from safetensors.torch import save as safetensors_bytes
 
@@ -22,6 +23,23 @@ from tests.places import Place
 from tests.support import assert_same, command, make_state, marked, plain, train
 
 LARGE = {"model": {"w": torch.arange(5_000_001, dtype=torch.int32)}, "other": torch.arange(1_000_003)}
+
+
+class AnotherBucket(s3fs.S3FileSystem):
+    """A real driver with buffered files, which takes the way that Google's and Azure's take."""
+
+    protocol = "az"
+
+
+@pytest.fixture(
+    params=["disk", "memory", *(pytest.param(name, marks=pytest.mark.s3) for name in ("s3", "other bucket"))]
+)
+def place(request, make_place):
+    if request.param != "other bucket":
+        return make_place(request.param)
+    fsspec.register_implementation("az", AnotherBucket, clobber=True)
+    bucket = make_place("s3")
+    return Place(bucket.root.replace("s3", "az", 1), bucket.options)
 
 
 @pytest.mark.parametrize("size", [0, 5, BLOCK_SIZE, BLOCK_SIZE + 1])

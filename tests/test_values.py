@@ -28,7 +28,11 @@ from ckptkit.formats import tree
 from ckptkit.tensors.memory import DTYPES
 from tests.support import assert_same, step_dirs
 
-ODD_DTYPES = [torch.complex128, torch.complex32, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
+ODD_DTYPES = [
+    vars(torch)[name]
+    for name in ("complex128", "complex32", "float8_e8m0fnu", "float4_e2m1fn_x2")
+    if name in vars(torch)
+]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(ComplexHalf|Sparse|quantize|nested tensors)")
 
 
