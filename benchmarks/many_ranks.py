@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +26,7 @@ from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.snapshot.division import divide
 from ckptkit.snapshot.write import build_manifest
 from ckptkit.state.capture import Captured
+from ckptkit.storage import system
 
 RANKS = 2
 SIMULATED = (64, 256, 1024)
@@ -150,7 +150,7 @@ def _simulate(size: int) -> tuple[float, int]:
 
     One thread plays all ranks but the first, in turn: a thousand threads would mostly fight over the GIL.
     """
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    system.allow_many_open_files()
     server, shapes = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), _shapes()
     server.set("ckptkit/ready", "")
     members = list(range(size))

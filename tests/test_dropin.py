@@ -390,3 +390,13 @@ def test_a_real_ctrl_c_at_any_moment_leaves_a_whole_file_and_no_litter(path):
         """,
         path,
     )
+
+
+def test_a_ctrl_c_that_lands_while_the_threads_are_dismissed_does_not_hang(path, monkeypatch):
+    def interrupted(self):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ckptkit.storage.streams._BlockStream.dismiss_threads", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ckptkit.save(torch.ones(5_000_000), path)
+    assert not os.listdir(path.parent)

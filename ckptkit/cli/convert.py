@@ -12,7 +12,7 @@ from ckptkit.cli import common, picking
 from ckptkit.cli.common import json_option, say, storage_option
 from ckptkit.errors import NoCheckpointError
 from ckptkit.progress import Meter, size_text
-from ckptkit.storage import locate
+from ckptkit.storage import locate, system
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -74,6 +74,7 @@ def export(
         with Meter("Exporting", None) as meter, sources.from_checkpoint(storage, record) as found:
             return record.path, target.write(found, meter)
 
+    system.allow_many_open_files()  # every rank's shards stay open
     storage, path = locate(source, storage_options)
     target = Export(
         *locate(destination, storage_options), _DTYPES.get(dtype or "", dtype), max_shard_size, overwrite=force

@@ -26,7 +26,7 @@ class Crew:
         self.stopping = False
         self.error: BaseException | None = None
         self._running = 0
-        self._closed = False
+        self.is_closed = False
         self._changed = threading.Condition()
 
     def start(self, work: Callable[[], None]) -> bool:
@@ -42,7 +42,7 @@ class Crew:
 
     def _run(self, work: Callable[[], None]) -> None:
         with self._changed:
-            if self._closed:
+            if self.is_closed:
                 return
             self._running += 1
         try:
@@ -64,7 +64,7 @@ class Crew:
         while True:
             try:
                 with self._changed:
-                    self._closed = True
+                    self.is_closed = True
                     self._changed.wait_for(lambda: self._running == 0)
                 break
             except BaseException as caught:  # from a signal handler

@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from ckptkit.storage.base import BLOCK_SIZE, Reader, Writer
@@ -102,13 +102,19 @@ class _BlockStream(io.RawIOBase):
             raise self._crew.error
 
     def _write_blocks(self) -> None:
-        while (block := self._full.get()) is not None:
+        while (block := self._next_block()) is not None:
             try:
                 if not self._crew.stopping:
                     self._writer.write_block(*block)
             except BaseException as error:
                 self._crew.fail(error)
             self._free.put(block[1])
+
+    def _next_block(self) -> tuple[int, memoryview] | None:
+        while not self._crew.is_closed:  # Ctrl-C may have cut the dismissal short
+            with suppress(queue.Empty):
+                return self._full.get(timeout=0.1)
+        return None
 
 
 class ReadStream(io.RawIOBase):

@@ -12,6 +12,7 @@ from typing import Any
 
 if sys.platform != "win32":
     import fcntl
+    import resource
 
 NOT_SUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY})
 DIRECT_ALIGNMENT = 4096
@@ -148,6 +149,12 @@ def read_at(fd: int, buffer: memoryview, offset: int) -> int:
         data = os.read(fd, len(buffer))
     buffer[: len(data)] = data
     return len(data)
+
+
+def allow_many_open_files() -> None:
+    if sys.platform != "win32":
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def try_flock(fd: int) -> bool | None:
