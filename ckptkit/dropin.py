@@ -16,7 +16,7 @@ from ckptkit.audit.torch_files import check_torch_file, is_safetensors, is_zip
 from ckptkit.catalog import backups as backup_files
 from ckptkit.catalog.rules import whole_number
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, warn
-from ckptkit.storage import PathLike, Storage, StorageOptions, locate, system
+from ckptkit.storage import PathLike, Reader, Storage, StorageOptions, locate, system
 from ckptkit.storage.files import FileReader
 from ckptkit.storage.streams import ReadStream, StreamReader, write_stream
 from ckptkit.tensors.plain_files import read_safetensors
@@ -80,8 +80,13 @@ def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | No
         raise ValueError("mmap=True needs a file on this machine, not a URL")
     mapped = not storage.is_remote and (_maps_by_default() if mmap is None else mmap)
 
-    def deserialize(source: Any) -> Any:
-        return torch.load(source, map_location, mmap=mapped, **options)
+    def deserialize(source: Any, reader: Reader) -> Any:
+        if not is_safetensors(reader):
+            return torch.load(source, map_location, mmap=mapped, **options)
+        # Only a recent torch.load reads these, and only from a path with their ending.
+        device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
+        tensors = read_safetensors(reader)[0]
+        return {name: each if device is None or callable(device) else each.to(device) for name, each in tensors.items()}
 
     def load_from(path: str) -> Any:
         return _load_url(storage, path, deserialize) if storage.is_remote else _load_path(path, deserialize, mapped)
@@ -137,7 +142,7 @@ def _replace(storage: Storage, path: str, serialize: Callable[[Any], None], back
                 # A power cut must not keep the replacement and lose the backup's name.
                 storage.sync_dir(directory)
     except Exception:
-        if backup:  # the file was not replaced, so this is a mere copy of it
+        if backup and not storage.is_remote:  # on a disk the file is surely not replaced, so this is a mere copy of it
             with suppress(OSError):
                 storage.remove(backup)
         raise
@@ -172,19 +177,17 @@ def _load_file_object(file: IO[bytes], deserialize: Callable[[Any], Any]) -> Any
     return deserialize(file)
 
 
-def _load_path(path: str, deserialize: Callable[[Any], Any], mapped: bool) -> Any:
+def _load_path(path: str, deserialize: Callable[[Any, Reader], Any], mapped: bool) -> Any:
     """Check and load through one open file, and start again if someone wrote into it meanwhile."""
     for _ in range(_MAX_READS):
         with open(path, "rb") as file, closing(FileReader(file.fileno(), path)) as reader:
             source: Any = ReadStream(reader) if is_zip(reader) else file
-            if is_safetensors(reader):
-                source = path  # torch goes by the name's ending
-            elif mapped:
+            if mapped:
                 source = system.path_of_open_file(file.fileno()) or path
             before = _version(os.fstat(file.fileno()))
             try:
                 check_torch_file(reader, os.path.basename(path))
-                loaded = deserialize(source)
+                loaded = deserialize(source, reader)
             except Exception:
                 if isinstance(source, ReadStream) and source.failure:
                     raise source.failure from None
@@ -196,16 +199,14 @@ def _load_path(path: str, deserialize: Callable[[Any], Any], mapped: bool) -> An
     raise CheckpointError(f"{path} keeps changing while it is read: another process is writing straight into it")
 
 
-def _load_url(storage: Storage, path: str, deserialize: Callable[[Any], Any]) -> Any:
+def _load_url(storage: Storage, path: str, deserialize: Callable[[Any, Reader], Any]) -> Any:
     """The file is fetched twice, to check it and to load it, so that it need not be held anywhere."""
     for _ in range(_MAX_READS):
         with storage.open(path) as reader, suppress(FileNotFoundError):  # replaced meanwhile
             check_torch_file(reader, storage.split(path)[1])
-            if is_safetensors(reader):
-                return read_safetensors(reader)[0]
             stream = ReadStream(reader)
             try:
-                return deserialize(stream if is_zip(reader) else io.BufferedReader(stream))
+                return deserialize(stream if is_zip(reader) else io.BufferedReader(stream), reader)
             except Exception as error:
                 raise stream.failure or error from None
     raise CheckpointError(f"{path} is replaced faster than it can be read")

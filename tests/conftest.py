@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -27,6 +28,13 @@ NOBODY = 65534
 def pytest_addoption(parser):
     parser.addoption("--minio", metavar="PATH", help="the MinIO program, for the tests on S3")
     parser.addoption("--torture", action="store_true", help="the long form of the proofs")
+
+
+def pytest_collection_modifyitems(items):
+    if torch.__version__ < "2.7":
+        needing_more = re.compile("fsdp|hsdp|torchrun_job|many_ranks|reads_only_the_blocks|outside_a_mesh")
+        for item in filter(lambda item: needing_more.search(item.name), items):
+            item.add_marker(pytest.mark.skip("this torch cannot train FSDP2 on the CPU, or cut a DTensor locally"))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -292,7 +292,8 @@ def test_an_archive_that_was_repacked_with_compression(path, tmp_path):
 def test_the_safetensors_ending(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file({"w": torch.ones(2)}, path)
-    assert_same(ckptkit.load(path), torch.load(path))
+    assert_same(ckptkit.load(path), {"w": torch.ones(2)})
+    assert ckptkit.load(path, "meta")["w"].is_meta
     with pytest.warns(CheckpointWarning, match="another ending"):
         ckptkit.save([1], path)
     assert ckptkit.load(path) == [1]

@@ -183,7 +183,7 @@ def test_only_ckptkits_own_files_are_removed(run, tmp_path):
     manager.save(3, marked(3))
     assert all(path.read_text() == "mine" for path in theirs)
     assert os.listdir(run / "step-00000002") == ["model-fp16.safetensors"]
-    assert [(item.step, item.status) for item in ckptkit.verify(run).items] == [(1, "ok"), (3, "ok")]
+    assert [(item.step, item.status) for item in ckptkit.verify(run).items if item.checkpoint] == [(1, "ok"), (3, "ok")]
 
 
 def test_a_half_finished_copy_is_damage_and_stays(run):

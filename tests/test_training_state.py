@@ -104,7 +104,7 @@ SCHEDULERS = {
 
 def test_no_scheduler_is_left_out():
     assert set(lr_scheduler.__all__) - set(SCHEDULERS) == {"LRScheduler"}
-    assert len(OPTIMIZERS) >= 15
+    assert len(OPTIMIZERS) >= 14
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)

@@ -78,7 +78,7 @@ VALUES = {
         np.ones(2, dtype=np.complex128),
     ],
     "dtypes": lambda: [random_tensor((3, 5), dtype).T for dtype in [*DTYPES.values(), *ODD_DTYPES[:3]]],
-    "packed floats": lambda: random_tensor((3, 5), torch.float4_e2m1fn_x2),
+    "packed floats": lambda: random_tensor((3, 5), ODD_DTYPES[-1]),
     "0-d and empty": lambda: [torch.tensor(1.5), torch.tensor(1j, dtype=torch.complex128), torch.ones(0, 3)],
     "views": lambda: [torch.arange(10)[3::2], torch.ones(1).expand(3, 4), torch.arange(24).view(2, 3, 4)[:, 1]],
     "lazy conj and neg": lambda: [torch.tensor([1 + 2j]).conj(), torch.tensor([1 + 2j, 3j]).conj().imag],

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import SWALR
 
 from ckptkit.formats.tree import Node
 from ckptkit.state import loaders, modules, optimizers, parallelism, rng
@@ -110,4 +111,6 @@ class _ObjectEncoder:
             return modules.encode_module(self.encoder, value, state, path), {"kind": "module"}
         if isinstance(value, Optimizer) and optimizers.is_optimizer_state(state):
             return optimizers.encode_optimizer(self.encoder, value, state, path, self._names)
+        if isinstance(value, SWALR):  # in torch 2.6 it holds a function, which the live one has too
+            state = {key: each for key, each in state.items() if not callable(each)}
         return self.encoder.encode(state, path), {"class": type(value).__name__}

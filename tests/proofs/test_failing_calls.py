@@ -102,9 +102,11 @@ def test_a_fault_at_any_call(place, name, torture, tally):
         """Every error, once and persistently, on a disk; a sample where each case takes longer or adds less."""
         if place.root.startswith("s3"):
             return chance.sample(kinds, 1) if torture or number % 10 == len(name) % 10 else []
-        if place.is_local and not torture:
+        if torture or "drop-in" in name:
+            return kinds
+        if place.is_local:
             return [(*kind[:2], chance.random() < 0.5) for kind in kinds[::2]]
-        return kinds if torture else chance.sample(kinds, 1)
+        return chance.sample(kinds, 1)
 
     for number in itertools.count():
         for kind in kinds_for(number):

@@ -24,7 +24,7 @@ def test_readers_beside_a_pruning_writer_see_no_mixture_no_gap_and_no_damage(pla
     thread = threading.Thread(target=write)
     thread.start()
     try:
-        while len(set(seen)) < (300 if torture else 6 if place.options else 25) and thread.is_alive():
+        while len(set(seen)) < (6 if place.options else 25) * (12 if torture else 1) and thread.is_alive():
             state = marked(-1)
             seen.append(reader.restore(state, rng=False).step)
             assert_same(state, marked(seen[-1]))
