@@ -32,7 +32,9 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     if torch.__version__ < "2.7":
-        needing_more = re.compile("fsdp|hsdp|torchrun_job|many_ranks|reads_only_the_blocks|outside_a_mesh")
+        needing_more = re.compile(
+            "fsdp|hsdp|torchrun_job|many_ranks|thinned_shards|reads_only_the_blocks|outside_a_mesh"
+        )
         for item in filter(lambda item: needing_more.search(item.name), items):
             item.add_marker(pytest.mark.skip("this torch cannot train FSDP2 on the CPU, or cut a DTensor locally"))
 
