@@ -87,9 +87,11 @@ def reopen_direct(fd: int, flags: int) -> int | None:
 
 
 def is_cached(fd: int, offset: int, size: int) -> bool:
-    """Whether most of a page-aligned range is in the page cache. True where nobody can tell."""
+    """Whether a range is in the page cache, going by a few pages in its middle. True where nobody can tell."""
     if not (_mmap and _mincore and _munmap):
         return True
+    # Asking about every page takes almost as long as reading them.
+    offset, size = (offset + size // 2) // mmap.PAGESIZE * mmap.PAGESIZE, min(size // 2, 16 * mmap.PAGESIZE)
     address = _mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset)
     if address == -1:
         return True
