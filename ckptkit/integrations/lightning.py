@@ -66,6 +66,6 @@ def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> s
     except FileNotFoundError:
         return None
     found = filter(None, (check(storage.join(path, name), quick=True) for name in names))
-    ours = [item for item in found if item.kind == "lightning" or item.path.endswith(".ckpt")]
+    ours = [item for item in found if item.kind == "lightning" or (item.path.endswith(".ckpt") and not item.is_sound)]
     newest_first = sorted(series.with_steps(ours, labelled_only=True), key=series.age_key, reverse=True)
     return first_good(path, filter(None, (check(item.path, quick=False) for item in newest_first)))
