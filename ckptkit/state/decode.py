@@ -77,6 +77,8 @@ class Decoder:
             result[key] = self._decode(item, (*path, key))
         if isinstance(result, OrderedDict) and "attributes" in node:
             vars(result).update(self._mapping(node["attributes"], path))
+            if any(hasattr(OrderedDict, name) for name in vars(result)):
+                raise ValueError("an attribute hides a method")
         if isinstance(result, defaultdict) and "factory" in node:
             result.default_factory = FACTORIES[node["factory"]]
         return result

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ckptkit.errors import StateMismatchError
 from ckptkit.state import loaders, rng
 from ckptkit.state.devices import Placer
 from ckptkit.state.objects import describe, plan_object
@@ -23,7 +24,10 @@ def match(
 ) -> Plan:
     """Plan how `state` becomes what was saved. Nothing is changed."""
     matcher = _Matcher(Plan(strict), placer, ParameterNames(state), weights_entry)
-    matcher.entries(state, saved, (), is_model=False)
+    try:
+        matcher.entries(state, saved, (), is_model=False)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:  # saved data may have any form at all
+        raise StateMismatchError(f"the checkpoint cannot be matched, and nothing was changed: {error!r}") from error
     return matcher.plan
 
 

@@ -28,10 +28,7 @@ def plan_object(
         else:
             plan.conflict(f"{show(path)} is a module here, and {describe(saved)} in the checkpoint")
     elif isinstance(live, Optimizer) and optimizers.is_optimizer_state(state):
-        try:
-            optimizers.plan_optimizer(plan, placer, live, state, about, path, names)
-        except (LookupError, TypeError, ValueError) as error:
-            plan.conflict(f"{show(path)} is not a well-formed optimizer's state in the checkpoint ({error!r})")
+        optimizers.plan_optimizer(plan, placer, live, state, about, path, names)
     elif _is_another_kind(live, state, about):
         plan.conflict(f"{show(path)} is a {type(live).__name__} here, and {describe(saved)} in the checkpoint")
     else:

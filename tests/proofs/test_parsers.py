@@ -147,3 +147,14 @@ def test_shards_that_claim_terabytes_are_refused_before_any_is_allocated(run):
     rewrite_manifest(run / "step-00000007", lambda body: body["shards"][0].update(huge))
     with bounded(), pytest.raises(ckptkit.CorruptCheckpointError, match="larger than its files"):
         ckptkit.CheckpointManager(run).load()
+
+
+@pytest.mark.parametrize("attributes", [{"_metadata": 1}, {"items": 1}])
+def test_a_module_whose_attributes_are_nonsense(run, attributes):
+    state = build(True)
+    directory = Path(ckptkit.CheckpointManager(run, weights=None).save(1, state).path)
+    document = json.loads((directory / "state.json").read_bytes())
+    document["entries"]["model"]["state"]["attributes"]["map"] = attributes
+    replace_file(directory, "state.json", json.dumps(document).encode())
+    with pytest.raises(ckptkit.CheckpointError, match=r"cannot be (matched|rebuilt)"):
+        ckptkit.CheckpointManager(run).restore(state)
