@@ -10,10 +10,10 @@ test: $(READY)
 	$(BIN)/pytest -n 2
 
 test-s3: $(READY) $(MINIO)
-	$(BIN)/pytest -n 2 -m s3 --minio $(MINIO)
+	$(BIN)/pytest -n 2 -m s3 --minio=$(MINIO)
 
 torture: $(READY) $(MINIO)
-	$(BIN)/pytest -n 2 tests/proofs --torture --minio $(MINIO)
+	$(BIN)/pytest -n 2 tests/proofs --torture --minio=$(MINIO)
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -29,7 +29,7 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 benchmark: $(READY) $(MINIO)
-	$(BIN)/python -m benchmarks --minio $(MINIO)
+	$(BIN)/python -m benchmarks --minio=$(MINIO)
 
 $(VENV)/minio/bin/minio: | $(READY)
 	installer=$$(command -v micromamba || command -v mamba || command -v conda) \

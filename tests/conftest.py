@@ -2,6 +2,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import uuid
@@ -21,6 +22,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 torch.set_num_threads(1)
+# A shell's background job inherits an ignored SIGINT, and the tests press Ctrl-C for real.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 NOBODY = 65534
 
