@@ -22,6 +22,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for child processes, whose threads would spin on cores that other tests hold
 # A shell's background job inherits an ignored SIGINT, and the tests press Ctrl-C for real.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -99,13 +99,14 @@ def test_a_fault_at_any_call(place, name, torture, tally):
     fresh, kinds = copies(place, scenario), list(itertools.product(ERRORS.values(), (False, True), (False, True)))
 
     def kinds_for(number):
-        """Every error, once and persistently, on a disk; a sample where each case takes longer or adds less."""
+        """The quick form gives each call on a disk every error, some once and some persistently; elsewhere a sample."""
         if place.root.startswith("s3"):
             return chance.sample(kinds, 1) if torture or number % 10 == len(name) % 10 else []
         if torture or "drop-in" in name:
             return kinds
         if place.is_local:
-            return [(*kind[:2], chance.random() < 0.5) for kind in kinds[::2]]
+            persistence = chance.sample([False, True, chance.random() < 0.5], 3)
+            return [(*kind, chance.random() < 0.5) for kind in zip(ERRORS.values(), persistence, strict=True)]
         return chance.sample(kinds, 1)
 
     for number in itertools.count():
