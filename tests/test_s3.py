@@ -4,8 +4,10 @@ import errno
 import itertools
 import json
 import logging
+import re
 import signal
 import subprocess
+import threading
 import time
 import traceback
 
@@ -189,6 +191,29 @@ def test_the_upload_of_a_writer_that_is_stopped_does_not_stay(bucket, flaky, pro
     assert bucket.manager().restore({}) is None
     bucket.manager().save(2, {})
     assert bucket.steps() == ["step-00000002"] and not uploads_of(bucket, key)
+
+
+@pytest.mark.parametrize("fault", ["silence", "503"])
+@pytest.mark.parametrize("action", ["save", "drop-in", "load"])
+def test_ctrl_c_does_not_wait_for_threads_that_the_store_holds_up(bucket, flaky, proxy, action, fault):
+    state, held_up = {"model": torch.arange(5_000_000)}, itertools.count(1)
+    bucket.manager().save(1, state)
+    before = bucket.names("")
+
+    def hold_up_blocks(request):
+        if is_part(request) or re.match("bytes=[1-9]", request.headers["Range"] or ""):
+            if next(held_up) == 3:  # so at least two are not the main thread's
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return fault
+        return None
+
+    proxy.fault, started = hold_up_blocks, time.monotonic()
+    with pytest.raises(KeyboardInterrupt), flaky.manager() as manager:
+        actions = {"save": lambda: manager.save(2, state), "drop-in": lambda: flaky.save(state, "model.pt")}
+        actions.get(action, manager.load)()
+    assert time.monotonic() - started < 30, "neither a request's timeout nor the retries' deadline may apply"
+    assert bucket.names("") == before
+    assert not uploads_of(bucket, "model.pt") and not uploads_of(bucket, "run/step-00000002/model.safetensors")
 
 
 def test_a_script_that_just_ends_finishes_its_upload(bucket, minio):

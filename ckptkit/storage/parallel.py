@@ -4,7 +4,9 @@ Plain threads, since an executor refuses work once the main thread has ended, an
 worker a buffer of its own.
 """
 
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -15,6 +17,9 @@ THREADS = 4
 
 T = TypeVar("T")
 
+_SECONDS_BETWEEN_LOOKS = 0.1
+_this_thread = threading.local()
+
 
 class Crew:
     """Threads that stop at the first error, and that never outlive the `with` block.
@@ -24,6 +29,7 @@ class Crew:
 
     def __init__(self) -> None:
         self.stopping = False
+        self.is_interrupted = False
         self.error: BaseException | None = None
         self._running = 0
         self.is_closed = False
@@ -38,9 +44,15 @@ class Crew:
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
+        self._stop(error)
+
+    def _stop(self, cause: BaseException) -> None:
         self.stopping = True
+        if not isinstance(cause, Exception):
+            self.is_interrupted = True
 
     def _run(self, work: Callable[[], None]) -> None:
+        _this_thread.crew = self
         with self._changed:
             if self.is_closed:
                 return
@@ -59,7 +71,7 @@ class Crew:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            self.stopping = True
+            self._stop(error)
         interruption = None
         while True:
             try:
@@ -68,11 +80,20 @@ class Crew:
                     self._changed.wait_for(lambda: self._running == 0)
                 break
             except BaseException as caught:  # from a signal handler
-                interruption, self.stopping = caught, True
+                interruption, self.stopping, self.is_interrupted = caught, True, True
         if interruption is not None:
             raise interruption
         if error is None and self.error is not None:
             raise self.error
+
+
+def wait(event: threading.Event, seconds: float = math.inf) -> None:
+    """Python gives Ctrl-C to the main thread alone. A crew's threads get it here."""
+    crew: Crew | None = getattr(_this_thread, "crew", None)
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0 and not event.wait(min(left, _SECONDS_BETWEEN_LOOKS)):
+        if crew is not None and crew.is_interrupted:
+            raise KeyboardInterrupt
 
 
 def for_each(

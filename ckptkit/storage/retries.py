@@ -3,6 +3,7 @@
 import errno
 import math
 import ssl
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from ckptkit.errors import logger
+from ckptkit.storage import parallel
 
 T = TypeVar("T")
 
@@ -61,6 +63,7 @@ class Retrier:
             retry=tenacity.retry_if_exception(_is_transient),
             wait=tenacity.wait_random_exponential(0.05, max=min(10, seconds / 8)),
             stop=tenacity.stop_before_delay(seconds),
+            sleep=lambda pause: parallel.wait(threading.Event(), pause),
             before_sleep=_log_retry,
             reraise=True,
         )

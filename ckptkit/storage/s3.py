@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
+from ckptkit.storage import parallel
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Reader, Writer
 from ckptkit.storage.remote import CONNECTIONS, PAGE_SIZE, RangeReader, RemoteStorage
 from ckptkit.storage.retries import status_of
@@ -131,7 +132,7 @@ class S3Storage(RemoteStorage):
 
         loop.call_soon_threadsafe(start)
         try:
-            is_over.wait()
+            parallel.wait(is_over)
         except BaseException:
             loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             is_over.wait()
