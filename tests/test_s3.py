@@ -216,6 +216,25 @@ def test_ctrl_c_does_not_wait_for_threads_that_the_store_holds_up(bucket, flaky,
     assert not uploads_of(bucket, "model.pt") and not uploads_of(bucket, "run/step-00000002/model.safetensors")
 
 
+def test_ctrl_c_lets_parts_on_their_way_land_before_the_abort(bucket, flaky, proxy):
+    parts, on_their_way, at_the_abort = itertools.count(1), set(), []
+
+    def delay_parts(request):
+        if is_part(request):
+            on_their_way.add(request)
+            if next(parts) == 3:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.5)
+            on_their_way.remove(request)
+        elif request.command == "DELETE" and "uploadId" in request.path:
+            at_the_abort.append(len(on_their_way))
+
+    proxy.fault = delay_parts
+    with pytest.raises(KeyboardInterrupt), flaky.manager() as manager:
+        manager.save(1, {"model": torch.arange(3_000_000)})
+    assert at_the_abort == [0] and not uploads_of(bucket, "run/step-00000001/model.safetensors")
+
+
 def test_a_script_that_just_ends_finishes_its_upload(bucket, minio):
     options = bucket.options | {"endpoint_url": f"http://localhost:{minio}"}  # a name needs the driver's thread pool
     assert start_python(SAVE, bucket / "run", json.dumps(options), "save_async").wait() == 0

@@ -87,13 +87,19 @@ class Crew:
             raise self.error
 
 
-def wait(event: threading.Event, seconds: float = math.inf) -> None:
-    """Python gives Ctrl-C to the main thread alone. A crew's threads get it here."""
+def wait(event: threading.Event, seconds: float = math.inf, *, grace: float = 0.0) -> None:
+    """Python gives Ctrl-C to the main thread alone. A crew's threads get it here, if `grace` more seconds pass."""
     crew: Crew | None = getattr(_this_thread, "crew", None)
     deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0 and not event.wait(min(left, _SECONDS_BETWEEN_LOOKS)):
-        if crew is not None and crew.is_interrupted:
-            raise KeyboardInterrupt
+    try:
+        while crew is None or not crew.is_interrupted:
+            if (left := deadline - time.monotonic()) <= 0 or event.wait(min(left, _SECONDS_BETWEEN_LOOKS)):
+                return
+    except BaseException:
+        event.wait(grace)
+        raise
+    if not event.wait(grace):
+        raise KeyboardInterrupt
 
 
 def for_each(

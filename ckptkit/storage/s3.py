@@ -24,6 +24,8 @@ MAX_PARTS = 10_000
 _BLOCKS_IN_LATE_PARTS = 8
 _UPLOAD_TOKEN = "ckptkit-upload"
 _SHORTEST_LIMIT_ON_A_REQUEST = 30.0
+# A part that is cancelled after the store has received it may land after the abort, and keep the upload alive.
+_SECONDS_TO_LAND = 3.0
 
 
 class S3Storage(RemoteStorage):
@@ -132,7 +134,7 @@ class S3Storage(RemoteStorage):
 
         loop.call_soon_threadsafe(start)
         try:
-            parallel.wait(is_over)
+            parallel.wait(is_over, grace=_SECONDS_TO_LAND)
         except BaseException:
             loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             is_over.wait()
