@@ -4,6 +4,7 @@ import random
 import shutil
 
 import pytest
+import torch
 
 import ckptkit
 from ckptkit.formats.manifest import FORMAT_VERSION
@@ -23,9 +24,9 @@ def test_it_opens_whole_and_the_run_goes_on(run, version, kind):
         with quietly():  # of the number of ranks
             assert manager.restore(state).step == 7
         restored = plain(state)
-        # Versions of torch differ in an optimizer's other settings.
-        groups = [each["optimizer"].pop("param_groups")[0] for each in (restored, expected)]
-        assert groups[0]["lr"] == groups[1]["lr"]
+        if torch.__version__ < "2.7":  # its optimizers have other settings
+            groups = [each["optimizer"].pop("param_groups")[0] for each in (restored, expected)]
+            assert groups[0]["lr"] == groups[1]["lr"]
         assert_same(restored, expected)
         assert random.random() == random.Random(1).random()
     assert manager.save(8, state).step == 8

@@ -104,7 +104,7 @@ SCHEDULERS = {
 
 def test_no_scheduler_is_left_out():
     assert set(lr_scheduler.__all__) - set(SCHEDULERS) == {"LRScheduler"}
-    assert len(OPTIMIZERS) >= 14
+    assert len(OPTIMIZERS) >= (15 if torch.__version__ >= "2.9" else 14)  # Muon
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
