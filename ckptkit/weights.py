@@ -14,14 +14,7 @@ from ckptkit.audit.torch_files import is_safetensors
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
-from ckptkit.errors import (
-    CorruptCheckpointError,
-    FormatError,
-    NoCheckpointError,
-    StateMismatchError,
-    some,
-    warn,
-)
+from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, some, warn
 from ckptkit.formats import tree, weight_index
 from ckptkit.progress import Meter
 from ckptkit.ranks import Call
@@ -136,8 +129,7 @@ def is_state_dict(candidate: Mapping[Any, Any], is_tensor: Callable[[Any], Any] 
 
 def _read_directory(storage: Storage, path: str) -> Contents:
     def read(record: Record) -> Contents:
-        if not any(file.role == "weights" for file in record.files):
-            raise NoCheckpointError(f"{record.path} was saved without a weights entry")
+        record.require_weights()
         return read_checkpoint(storage, record, Call(), Meter(), weights_only=True)
 
     if is_checkpoint_directory(storage, path):

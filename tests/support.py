@@ -18,6 +18,7 @@ import torch
 from click.testing import CliRunner
 from torch import nn
 
+import ckptkit
 from ckptkit.cli import main
 from ckptkit.formats import manifest
 
@@ -155,6 +156,10 @@ def command(*arguments, input=None):
         warnings.simplefilter("always")
         result = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
     return result.exit_code, result.stdout, result.stderr
+
+
+def problems(path):
+    return [str(problem) for item in ckptkit.verify(path).items for problem in item.problems]
 
 
 def start_python(code, *arguments, **options):

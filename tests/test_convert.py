@@ -22,7 +22,7 @@ from tests.test_verify_others import Bomb
 def exported(*arguments):
     code, _, error = command("export", *arguments)
     assert code == 0, error
-    return dict(sorted(ckptkit.load_weights(arguments[1]).items()))
+    return in_order(ckptkit.load_weights(arguments[1]))
 
 
 def in_order(weights):

@@ -13,7 +13,7 @@ from ckptkit.integrations import lightning, transformers
 from tests import framework_jobs
 from tests.framework_jobs import lightning_job, trainer_job
 from tests.ranks import NO_NAME_LOOKUPS, fork_server
-from tests.support import command, flip_bit, run_python
+from tests.support import command, flip_bit, problems, run_python
 
 
 def import_frameworks():
@@ -33,10 +33,6 @@ def launch():
 
 def names_in(directory):
     return sorted(os.listdir(directory), key=lambda name: (len(name), name))
-
-
-def problems(path):
-    return [str(problem) for item in ckptkit.verify(path).items for problem in item.problems]
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import ckptkit
 from ckptkit import CorruptCheckpointError
-from tests.support import command, flip_bit, marked, tensor_range, tree_of
+from tests.support import command, flip_bit, marked, problems, tensor_range, tree_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -35,10 +35,6 @@ class Bomb:
 
 def statuses(path):
     return {os.path.relpath(item.path, path): item.status for item in ckptkit.verify(path).items}
-
-
-def problems(path):
-    return [str(problem) for item in ckptkit.verify(path).items for problem in item.problems]
 
 
 def write_sharded(directory):

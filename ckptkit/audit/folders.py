@@ -56,8 +56,7 @@ def verify_dcp(scope: Scope, path: str, entries: dict[str, Entry], prefix: str =
     for name in indexes:
         try:
             with scope.storage.open(scope.storage.join(path, name)) as reader:
-                bounded_json.check_size(reader.size, dcp.MAX_SIZE)
-                for each in dcp.parse(read_bytes(reader, 0, reader.size)):
+                for each in dcp.parse(bounded_json.read_within(reader, dcp.MAX_SIZE)):
                     by_file.setdefault(each.file, []).append(each)
         except FormatError as error:
             problems.append(Problem(name, str(error)))

@@ -72,7 +72,7 @@ def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool) -> lis
             problem = f"damaged ({DamageError(*checked[slot].problems)})"
             why_kept = "; --damaged deletes it" if not damaged else "" if anchor else "; no good checkpoint is left"
             decision = Decision(record, "keep" if why_kept else "delete", problem + why_kept)
-        elif (removal := removals.get(slot)) and (removal.action == "delete" or _has_weights(record)):
+        elif (removal := removals.get(slot)) and (removal.action == "delete" or record.can_be_thinned):
             decision = Decision(record, removal.action, kept_by or removal.reason)
         else:
             decision = Decision(record, "keep", kept_by or ("it is the newest, or the way back" if rules else "intact"))
@@ -86,10 +86,6 @@ def carry_out(run: Run, decisions: list[Decision]) -> None:
             commit.delete(run.storage, decision.record.path)
         elif decision.action == "thin":
             commit.thin(run.storage, decision.record)
-
-
-def _has_weights(record: Record) -> bool:
-    return record.manifest is not None and record.manifest.weights_entry is not None
 
 
 def _describe(rule: Rule) -> str:

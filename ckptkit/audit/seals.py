@@ -16,7 +16,6 @@ from ckptkit.formats import bounded_json, checksums, manifest, safetensors, seal
 from ckptkit.formats.manifest import FileRecord, NewerFormatError
 from ckptkit.formats.seal import Seal
 from ckptkit.storage import BLOCK_SIZE, Storage
-from ckptkit.storage.base import read_bytes
 from ckptkit.storage.parallel import for_each
 from ckptkit.storage.temporary import is_temporary
 
@@ -50,8 +49,7 @@ def write_seal(storage: Storage, path: str, made: Seal) -> None:
 
 def read_seal(storage: Storage, path: str) -> Seal:
     with storage.open(storage.join(path, seal.NAME)) as reader:
-        bounded_json.check_size(reader.size, manifest.MAX_SIZE)
-        return seal.parse(read_bytes(reader, 0, reader.size))
+        return seal.parse(bounded_json.read_within(reader, manifest.MAX_SIZE))
 
 
 def verify_sealed(scope: Scope, path: str, kind: Kind) -> tuple[Item, Seal | None]:

@@ -49,7 +49,8 @@ def read_pickle(reader: Reader) -> Any:
         record = next(record for record in torch_zip.records(reader) if record.name == "data.pkl")
         data = bytearray()
         for part in _contents(reader, record):
-            if len(data := data + part) > pickles.MAX_SIZE:
+            data += part
+            if len(data) > pickles.MAX_SIZE:
                 raise FormatError(f"its pickle is beyond the limit of {pickles.MAX_SIZE:,} bytes")
         return pickles.trace(bytes(data))
     except (*pickles.NONSENSE, zlib_ng.error):  # type: ignore[misc]

@@ -152,7 +152,7 @@ class _Search(Generic[T]):
 
     def _is_right_kind(self, record: Record) -> bool:
         if self.weights:
-            return any(file.role == "weights" for file in record.files)
+            return record.has_weights
         return not record.checkpoint.weights_only
 
     def _try(self, record: Record, skipped: list[Record]) -> Choice[T] | None:

@@ -7,11 +7,10 @@ from functools import cached_property
 
 from ckptkit.catalog import names
 from ckptkit.catalog.names import Slot
-from ckptkit.errors import FormatError, Problem
+from ckptkit.errors import FormatError, NoCheckpointError, Problem
 from ckptkit.formats import bounded_json, manifest
 from ckptkit.formats.manifest import FileRecord, Manifest, NewerFormatError
 from ckptkit.storage import Entry, Storage
-from ckptkit.storage.base import read_bytes
 
 _MAX_LOOKS = 5
 
@@ -52,7 +51,7 @@ class Record:
         """The files that must be there."""
         if self.manifest is None:
             return []
-        thinned = names.THINNED_NOTE in self.entries and self.manifest.weights_entry is not None
+        thinned = names.THINNED_NOTE in self.entries and self.can_be_thinned
         return self.manifest.files_of("weights") if thinned else list(self.manifest.files)
 
     @cached_property
@@ -73,6 +72,18 @@ class Record:
         """Committed, and not known to be damaged."""
         return self.status is Status.COMMITTED and names.DAMAGED_NOTE not in self.entries
 
+    @property
+    def can_be_thinned(self) -> bool:
+        return self.manifest is not None and self.manifest.weights_entry is not None
+
+    @property
+    def has_weights(self) -> bool:
+        return any(file.role == "weights" for file in self.files)
+
+    def require_weights(self) -> None:
+        if not self.has_weights:
+            raise NoCheckpointError(f"{self.path} was saved without a weights entry")
+
 
 def inspect(storage: Storage, path: str) -> Record:
     """Look at a directory. A listing is not atomic, so damage counts only when seen twice alike."""
@@ -88,8 +99,7 @@ def inspect(storage: Storage, path: str) -> Record:
 
 def read_manifest(storage: Storage, directory: str) -> Manifest:
     with storage.open(storage.join(directory, names.MANIFEST)) as reader:
-        bounded_json.check_size(reader.size, manifest.MAX_SIZE)
-        return manifest.parse(read_bytes(reader, 0, reader.size))
+        return manifest.parse(bounded_json.read_within(reader, manifest.MAX_SIZE))
 
 
 def size_problem(file: FileRecord, size: int | None) -> Problem | None:

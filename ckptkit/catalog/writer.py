@@ -240,8 +240,8 @@ class RunWriter:
             # A link leads into some other run, and a damaged checkpoint is left for a person.
             if not record.counts or storage.stat(record.path).is_link:
                 return
-            if removal.action == "thin" and not (record.manifest and record.manifest.weights_entry is not None):
-                return  # it has no weights files to be thinned to
+            if removal.action == "thin" and not record.can_be_thinned:
+                return
             logger.debug("%s %s: %s", removal.action, record.path, removal.reason)
             self._forget(removal.slot)
             if removal.action == "delete":

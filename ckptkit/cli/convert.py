@@ -10,7 +10,6 @@ from ckptkit.catalog.records import Record
 from ckptkit.catalog.run import Run, owning_checkpoint
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import json_option, say, storage_option
-from ckptkit.errors import NoCheckpointError
 from ckptkit.progress import Meter, size_text
 from ckptkit.storage import locate, system
 
@@ -69,8 +68,7 @@ def export(
     from ckptkit.convert.export import Export, Exported
 
     def from_checkpoint(record: Record) -> tuple[str, Exported]:
-        if not any(file.role == "weights" for file in record.files):
-            raise NoCheckpointError(f"{record.path} was saved without a weights entry")
+        record.require_weights()
         with Meter("Exporting", None) as meter, sources.from_checkpoint(storage, record) as found:
             return record.path, target.write(found, meter)
 

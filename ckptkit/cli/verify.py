@@ -75,10 +75,11 @@ def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, 
       ckptkit seal outputs/checkpoint-500
     """
     storage, path = locate(directory, storage_options)
-    if SEAL_NAME in storage.names(path) and not force:
+    is_sealed = SEAL_NAME in storage.names(path)
+    if is_sealed and not force:
         raise FileExistsError(errno.EEXIST, "It is already sealed; --force seals it as it is now", path)
     with Meter("Checking", None) as meter:
-        items = verify_in(Scope(storage, SEAL_NAME in storage.names(path), meter), path).items
+        items = verify_in(Scope(storage, quick=is_sealed, meter=meter), path).items
     if any(item.checkpoint for item in items):
         raise ValueError(f"{path} holds ckptkit's own checkpoints, which have checksums already")
     if not force and (problems := [problem for item in items for problem in item.problems]):

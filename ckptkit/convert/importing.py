@@ -41,8 +41,7 @@ def read_state(storage: Storage, path: str, *, trust: bool) -> dict[str, Any]:
 
 
 def rearranged(state: dict[str, Any], renames: Mapping[str, str], drops: Collection[str]) -> dict[str, Any]:
-    if unknown := [name for name in (*renames, *drops) if name not in state]:
-        raise ValueError(f"the file has no entry {unknown[0]!r} (it has: {some(list(state), 20)})")
+    _require_entries(state, *renames, *drops)
     kept = [(renames.get(name, name), value) for name, value in state.items() if name not in drops]
     if len(dict(kept)) < len(kept):
         raise ValueError("--rename would give two entries the same name")
@@ -51,8 +50,8 @@ def rearranged(state: dict[str, Any], renames: Mapping[str, str], drops: Collect
 
 def save_into(run: Run, step: int, state: dict[str, Any], weights_entry: str | None, meter: Meter) -> Checkpoint:
     """It prunes nothing, and stores no generators: this process's are not the run's."""
-    if weights_entry is not None and weights_entry not in state:
-        raise ValueError(f"the file has no entry {weights_entry!r} (it has: {some(list(state), 20)})")
+    if weights_entry is not None:
+        _require_entries(state, weights_entry)
     weights_entry = weights_entry or next((name for name in weights.USUAL_KEYS if name in state), None)
     if weights_entry is None:
         warn("no entry looks like the weights, so there is no model.safetensors: name one with --weights")
@@ -78,6 +77,12 @@ def save_into(run: Run, step: int, state: dict[str, Any], weights_entry: str | N
     for message in save.warnings:
         warn(message)
     return checkpoint
+
+
+def _require_entries(state: dict[str, Any], *names: str) -> None:
+    for name in names:
+        if name not in state:
+            raise ValueError(f"the file has no entry {name!r} (it has: {some(list(state), 20)})")
 
 
 def _unwrapped(state: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any, NoReturn
 
 from ckptkit.errors import FormatError
+from ckptkit.storage.base import Reader, read_bytes
 
 MAX_NESTING = 256
 
@@ -19,6 +20,12 @@ def dump(value: Any) -> bytes:
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise FormatError(f"{size:,} bytes of JSON is beyond the limit of {limit:,}")
+
+
+def read_within(reader: Reader, limit: int) -> bytes:
+    """The whole file. One that is too large is refused before it is read."""
+    check_size(reader.size, limit)
+    return read_bytes(reader, 0, reader.size)
 
 
 def parse_object(data: bytes, limit: int) -> dict[str, Any]:

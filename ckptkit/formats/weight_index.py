@@ -6,7 +6,7 @@ import re
 from ckptkit.errors import FormatError
 from ckptkit.formats import bounded_json
 from ckptkit.formats.seal import is_inside
-from ckptkit.storage.base import Reader, read_bytes
+from ckptkit.storage.base import Reader
 
 SUFFIX = ".index.json"
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.[a-z]+)")
@@ -23,8 +23,7 @@ def dump(weight_map: dict[str, str], total_size: int) -> bytes:
 
 
 def read(reader: Reader) -> dict[str, str]:
-    bounded_json.check_size(reader.size, _MAX_SIZE)
-    document = bounded_json.parse_object(read_bytes(reader, 0, reader.size), _MAX_SIZE)
+    document = bounded_json.parse_object(bounded_json.read_within(reader, _MAX_SIZE), _MAX_SIZE)
     weight_map: dict[str, str] = bounded_json.field(document, "weight_map", dict)
     if not all(map(is_inside, weight_map.values())):
         raise FormatError("it names a shard outside its directory")
