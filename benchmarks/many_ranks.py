@@ -21,7 +21,7 @@ from benchmarks.harness import BLOCK, MIB, Results, extra_memory, in_new_process
 from ckptkit import CheckpointManager
 from ckptkit.catalog import names
 from ckptkit.formats import manifest
-from ckptkit.ranks import open_call
+from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.snapshot.division import divide
 from ckptkit.snapshot.write import build_manifest
@@ -158,7 +158,7 @@ def _simulate(size: int) -> tuple[float, int]:
     for mailbox in mailboxes:  # connect, as a manager's earlier calls have
         assert mailbox.has("ready") and mailbox.wait(["ready"], 60)
     outlines, written = [_outline(rank, size, shapes) for rank in members], list(map(_written, members))
-    calls = [open_call(mailboxes[rank], "save", rank, members, 600) for rank in members]
+    calls = [open_collective(mailboxes[rank], "save", rank, members, 600) for rank in members]
 
     def lead() -> int:
         with calls[0] as call:

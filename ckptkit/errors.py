@@ -71,7 +71,7 @@ class DamageError(CorruptCheckpointError):
         self.problems = problems
 
     def __str__(self) -> str:
-        return some(self.problems, 3, "; ")
+        return abbreviate(self.problems, 3, "; ")
 
 
 def warn(message: str) -> None:
@@ -84,7 +84,7 @@ def warn(message: str) -> None:
     warnings.warn(message, CheckpointWarning, stacklevel=level)
 
 
-def some(items: Sequence[object], limit: int = 8, separator: str = ", ") -> str:
+def abbreviate(items: Sequence[object], limit: int = 8, separator: str = ", ") -> str:
     """The first few items and a count of the rest, for a message."""
     shown = separator.join(map(str, items[:limit]))
     return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit:,} more"

@@ -18,10 +18,10 @@ from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.rules import Best, Last, Rule, as_rules, best_of, whole_number
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
-from ckptkit.errors import CheckpointError, NoCheckpointError, logger, some, warn
+from ckptkit.errors import CheckpointError, NoCheckpointError, abbreviate, logger, warn
 from ckptkit.loop import Loop, Schedule
 from ckptkit.progress import Meter, size_text
-from ckptkit.ranks import Call, Ranks
+from ckptkit.ranks import Collective, Ranks
 from ckptkit.saving import Save, as_metrics
 from ckptkit.snapshot import together
 from ckptkit.snapshot.apply import plan_restore, resizing_notes
@@ -224,7 +224,7 @@ class CheckpointManager:
         for record in records:
             if record.error is not None:
                 raise record.error
-        return [record.checkpoint for record in records if record.counts]
+        return [record.checkpoint for record in records if record.is_usable]
 
     def best(self, metric: str, mode: Literal["min", "max"]) -> Checkpoint | None:
         """The checkpoint with the lowest or highest `metric`, or None if none has it. NaN never wins."""
@@ -259,7 +259,7 @@ class CheckpointManager:
             self.wait()
             yield
 
-    def _meter(self, call: Call, label: str) -> Meter:
+    def _meter(self, call: Collective, label: str) -> Meter:
         return Meter(label, self._progress if call.is_leader else False, call.progress)
 
     def _run_loop(self, loop: Loop, total: int, earlier: Callable[[], _Steps | None]) -> _Steps:
@@ -281,7 +281,7 @@ class CheckpointManager:
             self._loop = None
         self._restored, self._trained_since_restore = last or self._restored, False
 
-    def _begin_save(self, call: Call, step: int, state: Mapping[str, Any], weights_only: bool) -> Save:
+    def _begin_save(self, call: Collective, step: int, state: Mapping[str, Any], weights_only: bool) -> Save:
         step = whole_number(step, "step", 0)
         self._writer.check_open()
         check_state(state)
@@ -291,12 +291,14 @@ class CheckpointManager:
         if needs_weights and self._weights not in state:
             raise ValueError(
                 f"a weights-only save or rule needs the entry {self._weights!r}, and the state has "
-                f"{some([repr(name) for name in state]) or 'none'}: name the right one with weights="
+                f"{abbreviate([repr(name) for name in state]) or 'none'}: name the right one with weights="
             )
         captured = capture(state, self._weights, weights_only=weights_only, alone=call.size == 1)
         return Save(call, self._run, self._writer, step, captured)
 
-    def _after_save(self, call: Call, save: Save, checkpoint: Checkpoint, started: float, stall: float) -> Checkpoint:
+    def _after_save(
+        self, call: Collective, save: Save, checkpoint: Checkpoint, started: float, stall: float
+    ) -> Checkpoint:
         self._restored = None
         if call.is_leader:
             size, seconds = size_text(checkpoint.size), time.monotonic() - started
@@ -306,7 +308,7 @@ class CheckpointManager:
         return checkpoint
 
     def _choose(
-        self, call: Call, step: int | Checkpoint | None, target: Mapping[str, Any] | None
+        self, call: Collective, step: int | Checkpoint | None, target: Mapping[str, Any] | None
     ) -> Choice[Contents] | None:
         """Every rank reads and checks its part of the same checkpoint."""
         storage, slot, number = self._run.storage, None, None

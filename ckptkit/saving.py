@@ -11,9 +11,9 @@ from ckptkit.catalog import commit, names
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
-from ckptkit.errors import some
+from ckptkit.errors import abbreviate
 from ckptkit.progress import Meter
-from ckptkit.ranks import Call
+from ckptkit.ranks import Collective
 from ckptkit.snapshot import together
 from ckptkit.snapshot.division import divide, outline
 from ckptkit.snapshot.write import Snapshot, build_manifest
@@ -24,7 +24,7 @@ from ckptkit.tensors.staging import Staging
 class Save:
     """Making one divides the work between the ranks, and touches no file."""
 
-    def __init__(self, call: Call, run: Run, writer: RunWriter, step: int, captured: Captured) -> None:
+    def __init__(self, call: Collective, run: Run, writer: RunWriter, step: int, captured: Captured) -> None:
         self.step = step
         self.warnings: list[str] = []
         self._call, self._run, self._writer, self._captured = call, run, writer, captured
@@ -95,10 +95,10 @@ class Save:
     def _warnings_about(self, checkpoint: Checkpoint, with_nan: list[str]) -> list[str]:
         messages = []
         if with_nan:
-            where = some(with_nan[:3])
+            where = abbreviate(with_nan[:3])
             messages.append(f"step {checkpoint.step} has NaN in {where}: it was saved, and a resume will skip it")
         for metric in self._writer.metrics_never_given() if checkpoint.metrics else ():
-            given = some(list(checkpoint.metrics))
+            given = abbreviate(list(checkpoint.metrics))
             messages.append(f"a Best rule goes by {metric!r}, and no checkpoint has it yet: {given}")
         return messages
 

@@ -14,10 +14,10 @@ from ckptkit.audit.torch_files import is_safetensors
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.records import Checkpoint, Record
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
-from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, some, warn
+from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, abbreviate, warn
 from ckptkit.formats import tree, weight_index
 from ckptkit.progress import Meter
-from ckptkit.ranks import Call
+from ckptkit.ranks import Collective
 from ckptkit.snapshot.apply import resizing_notes
 from ckptkit.snapshot.read import Contents, read_checkpoint, tensor_strides
 from ckptkit.state.decode import Decoder
@@ -88,7 +88,7 @@ def checked_files(storage: Storage, path: str, meter: Meter) -> list[str]:
     item, shards = verify_file(scope, path, name, expected=True)
     if item and item.problems:
         causes = (each.message if each.file == name else each for each in item.problems)
-        raise CorruptCheckpointError(f"{path} is damaged ({some(list(causes), 3, '; ')}). {ADVICE}")
+        raise CorruptCheckpointError(f"{path} is damaged ({abbreviate(list(causes), 3, '; ')}). {ADVICE}")
     return [scope.below(directory, shard) for shard in sorted(shards)] or [path]
 
 
@@ -115,7 +115,7 @@ def pick(
     for candidate in candidates:
         if candidate is not None and is_state_dict(candidate, is_tensor):
             return candidate  # type: ignore[no-any-return]
-    found = "no dict" if top is None else f"the keys {some([repr(name) for name in top])}"
+    found = "no dict" if top is None else f"the keys {abbreviate([repr(name) for name in top])}"
     wrong = "not a model's weights" if key is None else f"and no weights under {key!r}"
     raise StateMismatchError(f"{path} holds {found}, {wrong}: pick them out with ckptkit.load, or export with --key")
 
@@ -130,7 +130,7 @@ def is_state_dict(candidate: Mapping[Any, Any], is_tensor: Callable[[Any], Any] 
 def _read_directory(storage: Storage, path: str) -> Contents:
     def read(record: Record) -> Contents:
         record.require_weights()
-        return read_checkpoint(storage, record, Call(), Meter(), weights_only=True)
+        return read_checkpoint(storage, record, Collective(), Meter(), weights_only=True)
 
     if is_checkpoint_directory(storage, path):
         choice = read_one(storage, path, read)
@@ -174,7 +174,7 @@ def _read_safetensors(storage: Storage, path: str) -> Contents | dict[str, Tenso
             return with_ties(tensors, metadata)
         entries = tree.weights_tree(metadata)
         if absent := sorted(tensor_strides(list(entries.values())).keys() - tensors.keys()):
-            raise NoCheckpointError(f"{path} is one of several weights files, and lacks {some(absent)}")
+            raise NoCheckpointError(f"{path} is one of several weights files, and lacks {abbreviate(absent)}")
     except FormatError as error:
         raise CorruptCheckpointError(f"{path} is damaged ({error}). {ADVICE}") from None
     return Contents(entries, tensors)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import ckptkit
 from ckptkit import CheckpointManager, Last, RankError
-from ckptkit.ranks import open_call
+from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.storage.files import FileWriter
 from ckptkit.storage.local import LocalStorage
@@ -257,7 +257,7 @@ def on_threads(server, size, work):
     clients = [CountingStore(dist.TCPStore("127.0.0.1", server.port), Counter()) for _ in range(size)]
 
     def run(rank):
-        with open_call(Mailbox(clients[rank], 60), "test", rank, list(range(size)), 60) as call:
+        with open_collective(Mailbox(clients[rank], 60), "test", rank, list(range(size)), 60) as call:
             return work(call)
 
     with ThreadPoolExecutor(size) as pool:

@@ -8,7 +8,7 @@ from ckptkit.audit.report import Item, Kind, combined
 from ckptkit.audit.scope import Scope
 from ckptkit.audit.torch_files import check_torch_file, is_safetensors, is_zip, read_pickle, what_else
 from ckptkit.catalog import backups
-from ckptkit.errors import DamageError, FormatError, Problem, some
+from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.formats import pickles, safetensors, torch_legacy, torch_zip, weight_index
 from ckptkit.storage import Reader
 from ckptkit.storage.base import read_bytes
@@ -110,7 +110,7 @@ def _verify_shards(scope: Scope, path: str, shown_as: str, weight_map: dict[str,
             with scope.storage.open(part.path) as reader:
                 absent = sorted(tensors - {span.name for span in safetensors.read_header(reader).spans})
             if absent:
-                message = f"it lacks {some(absent, 3)}, so it is from another save than the index"
+                message = f"it lacks {abbreviate(absent, 3)}, so it is from another save than the index"
                 problems.append(Problem(prefix + shard, message, tuple(absent)))
     return combined(path, "sharded", parts, problems)
 

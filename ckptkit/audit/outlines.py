@@ -12,7 +12,7 @@ from ckptkit.catalog.checked import damage_in, open_files
 from ckptkit.catalog.records import Record
 from ckptkit.errors import FormatError
 from ckptkit.formats import pickles, safetensors, torch_pickle, tree
-from ckptkit.formats.pickles import Global, Thing
+from ckptkit.formats.pickles import Global, PickleNode
 from ckptkit.storage import Reader, Storage
 
 _MAX_ROWS = 2_000_000
@@ -107,7 +107,7 @@ def _describe_pickled(value: Any, row: Row) -> Children:
         row.size = math.prod(tensor.shape) * tensor.item_size
     elif isinstance(value, Global):
         row.value = str(value)
-    elif isinstance(value, Thing):
+    elif isinstance(value, PickleNode):
         row.type = value.kind.removeprefix("collections.").removeprefix("__builtin__.")
         if value.kind.endswith("core.multiarray._reconstruct"):
             row.type = "numpy.ndarray"

@@ -46,7 +46,7 @@ def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool) -> lis
     checked: dict[Slot, Item] = {}
 
     def usable(slot: Slot) -> Checkpoint | None:
-        is_sound = checked[slot].is_sound if slot in checked else records[slot].counts
+        is_sound = checked[slot].is_sound if slot in checked else records[slot].is_usable
         return records[slot].checkpoint if is_sound else None
 
     while True:  # damage in one that would stay gives another its place

@@ -7,7 +7,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from ckptkit.catalog.checked import damaged_tensors
-from ckptkit.errors import DamageError, FormatError, Problem, some
+from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.formats import pickles, safetensors, torch_legacy, torch_pickle, torch_zip
 from ckptkit.formats.torch_zip import ZipRecord
 from ckptkit.progress import Meter
@@ -153,4 +153,4 @@ def _name_damage(reader: Reader, name: str, records: list[ZipRecord], damaged: l
     tensors = [tensor for found in named.values() for tensor in found]
     others = [record for record, found in named.items() if not found]
     problems = [damaged_tensors(name, tensors)] if tensors else []
-    return problems + ([Problem(name, f"checksum mismatch in record {some(others)}")] if others else [])
+    return problems + ([Problem(name, f"checksum mismatch in record {abbreviate(others)}")] if others else [])

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
 from ckptkit.catalog.records import Record, size_problem
-from ckptkit.errors import DamageError, FormatError, Problem, some
+from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.formats import bounded_json, checksums, safetensors, tree
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.safetensors import Header
@@ -117,4 +117,4 @@ class CheckedFile:
 
 def damaged_tensors(file: str, tensors: list[str]) -> Problem:
     plural = "s" if len(tensors) > 1 else ""
-    return Problem(file, f"checksum mismatch in tensor{plural} {some(tensors)}", tuple(tensors))
+    return Problem(file, f"checksum mismatch in tensor{plural} {abbreviate(tensors)}", tuple(tensors))

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.records import Record, Status, inspect
 from ckptkit.catalog.run import MAX_LISTINGS, Run, by_preference, has_place
-from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, some
+from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate
 from ckptkit.storage import Storage
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ class _Search(Generic[T]):
             which = "no intact checkpoint" + ("" if self.step is None else f" of step {self.step}")
             others = f" {len(self.wrong_kind)} more are of another kind." if self.wrong_kind else ""
             raise CorruptCheckpointError(
-                f"{self.run.path} has {which} to use: {some(self.damaged, 5, '; ')}.{others} "
+                f"{self.run.path} has {which} to use: {abbreviate(self.damaged, 5, '; ')}.{others} "
                 "Run `ckptkit verify` on it; to start afresh, use another directory."
             )
         if self.wrong_kind and self.weights:
@@ -135,7 +135,7 @@ class _Search(Generic[T]):
         if self.step is not None:
             steps = sorted({slot.step for slot in self.run.slots()} - {self.step}, reverse=True)
             raise NoCheckpointError(
-                f"{self.run.path} has no checkpoint of step {self.step} (it has: {some(steps) or 'none'})"
+                f"{self.run.path} has no checkpoint of step {self.step} (it has: {abbreviate(steps) or 'none'})"
             )
 
     def _candidates(self) -> Iterator[Record]:

@@ -68,7 +68,7 @@ class Record:
         )
 
     @property
-    def counts(self) -> bool:
+    def is_usable(self) -> bool:
         """Committed, and not known to be damaged."""
         return self.status is Status.COMMITTED and names.DAMAGED_NOTE not in self.entries
 

@@ -189,7 +189,7 @@ class RunWriter:
         self._forget(slot)
         if has_place(record):
             self._records[slot] = record
-            self._usable[slot] = record.checkpoint if record.counts and slot not in self._proven_damaged else None
+            self._usable[slot] = record.checkpoint if record.is_usable and slot not in self._proven_damaged else None
             if record.status is not Status.UNREADABLE:  # that may pass, so look again next time
                 self._listing.add(slot.name)
         return record
@@ -238,7 +238,7 @@ class RunWriter:
         storage, record = self._run.storage, self._look_at(removal.slot)
         try:
             # A link leads into some other run, and a damaged checkpoint is left for a person.
-            if not record.counts or storage.stat(record.path).is_link:
+            if not record.is_usable or storage.stat(record.path).is_link:
                 return
             if removal.action == "thin" and not record.can_be_thinned:
                 return

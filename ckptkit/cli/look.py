@@ -67,7 +67,7 @@ def inspect(path: str, step: int | None, depth: int | None, as_json: bool, stora
     if storage.stat(path).is_dir:
         outline = lambda record: (record.path, outline_checkpoint(storage, record))  # noqa: E731
         has_full = any(
-            each.counts and not each.checkpoint.weights_only for each in Run(storage, path).records().values()
+            each.is_usable and not each.checkpoint.weights_only for each in Run(storage, path).records().values()
         )
         path, rows = picking.read_chosen(storage, path, outline, step=step, best=None, weights=not has_full)
     elif step is not None:
@@ -91,7 +91,7 @@ def inspect(path: str, step: int | None, depth: int | None, as_json: bool, stora
 def _own_marks(record: Record) -> list[str]:
     if record.status in (Status.INCOMPLETE, Status.UNREADABLE):
         return [record.status.value]
-    return ["damaged"] * (not record.counts) + ["NaN"] * bool(record.manifest and record.manifest.has_nan)
+    return ["damaged"] * (not record.is_usable) + ["NaN"] * bool(record.manifest and record.manifest.has_nan)
 
 
 def _as_json(record: Record, marks: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.records import Record
 from ckptkit.catalog.rules import Best, best_of
 from ckptkit.catalog.run import Run, is_checkpoint_directory
-from ckptkit.errors import NoCheckpointError, some, warn
+from ckptkit.errors import NoCheckpointError, abbreviate, warn
 from ckptkit.storage import Storage
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def recorded_rules(records: Iterable[Record]) -> list[Best]:
 
 
 def winners(records: Iterable[Record], rule: Best) -> list[str]:
-    return best_of({each.path: each.checkpoint for each in list(records)[::-1] if each.counts}, rule)
+    return best_of({each.path: each.checkpoint for each in list(records)[::-1] if each.is_usable}, rule)
 
 
 def read_chosen(
@@ -63,6 +63,8 @@ def _best_path(run: Run, best: str) -> str:
         raise ValueError(f"{run.path} was not saved with one Best rule: say which, as in --best val_loss:min")
     rule = rules[0] if rules else parse_best(best)
     if not (paths := winners(records, rule)):
-        known = sorted({name for each in records if each.counts for name in each.checkpoint.metrics})
-        raise NoCheckpointError(f"no checkpoint in {run.path} has {rule.metric!r} (there are: {some(known) or 'none'})")
+        known = sorted({name for each in records if each.is_usable for name in each.checkpoint.metrics})
+        raise NoCheckpointError(
+            f"no checkpoint in {run.path} has {rule.metric!r} (there are: {abbreviate(known) or 'none'})"
+        )
     return paths[0]

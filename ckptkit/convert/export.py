@@ -12,7 +12,7 @@ from torch import Tensor
 from ckptkit.catalog import commit
 from ckptkit.catalog.run import is_checkpoint_directory
 from ckptkit.convert.sources import Stored, Weights
-from ckptkit.errors import UnsupportedStateError, some, warn
+from ckptkit.errors import UnsupportedStateError, abbreviate, warn
 from ckptkit.formats import safetensors, weight_index
 from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
@@ -57,7 +57,7 @@ class Export:
         if not first_names:
             raise UnsupportedStateError("there is no tensor to export")
         if odd := [name for each, name in first_names.items() if self._dtype_of(each) not in DTYPE_NAMES]:
-            raise UnsupportedStateError(f"safetensors has no type for {some(odd, 3)}: convert them with --dtype")
+            raise UnsupportedStateError(f"safetensors has no type for {abbreviate(odd, 3)}: convert them with --dtype")
         sizes = {name: math.prod(each.shape) * self._dtype_of(each).itemsize for each, name in first_names.items()}
         groups = list(_in_groups(sizes, self._max_shard_size))
         parts = [f"-{number:05d}-of-{len(groups):05d}" for number in range(1, len(groups) + 1)]
@@ -87,7 +87,7 @@ class Export:
             storage.remove(self._path(name))
         commit.sync_ancestors(storage, self._path(written[0]))
         if weights.left_out:
-            warn(f"these are not tensors, and were left out: {some(weights.left_out)}")
+            warn(f"these are not tensors, and were left out: {abbreviate(weights.left_out)}")
         return Exported(list(map(self._path, written)), len(sizes), sum(sizes.values()))
 
     def _write_file(

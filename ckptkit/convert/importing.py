@@ -13,9 +13,9 @@ from ckptkit import dropin, weights
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
-from ckptkit.errors import DirectoryInUseError, StateMismatchError, UnsupportedStateError, some, warn
+from ckptkit.errors import DirectoryInUseError, StateMismatchError, UnsupportedStateError, abbreviate, warn
 from ckptkit.progress import Meter
-from ckptkit.ranks import Call
+from ckptkit.ranks import Collective
 from ckptkit.saving import Save
 from ckptkit.state import restricted
 from ckptkit.state.capture import capture, check_state
@@ -60,12 +60,12 @@ def save_into(run: Run, step: int, state: dict[str, Any], weights_entry: str | N
     writer = RunWriter(run, None)
     try:
         if (
-            newest := max((slot for slot, each in run.records().items() if each.counts), default=None)
+            newest := max((slot for slot, each in run.records().items() if each.is_usable), default=None)
         ) and step <= newest.step:
             raise DirectoryInUseError(
                 f"{run.path} has already reached step {newest.step}: import into another directory"
             )
-        with Call() as call:
+        with Collective() as call:
             save = Save(
                 call, run, writer, step, capture(state, weights_entry, weights_only=False, alone=True, with_rng=False)
             )
@@ -82,7 +82,7 @@ def save_into(run: Run, step: int, state: dict[str, Any], weights_entry: str | N
 def _require_entries(state: dict[str, Any], *names: str) -> None:
     for name in names:
         if name not in state:
-            raise ValueError(f"the file has no entry {name!r} (it has: {some(list(state), 20)})")
+            raise ValueError(f"the file has no entry {name!r} (it has: {abbreviate(list(state), 20)})")
 
 
 def _unwrapped(state: dict[str, Any]) -> dict[str, Any]:

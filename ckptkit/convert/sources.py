@@ -13,7 +13,7 @@ from ckptkit import dropin, weights
 from ckptkit.audit.torch_files import is_safetensors, is_zip, read_pickle
 from ckptkit.catalog.checked import damage_in, open_files
 from ckptkit.catalog.records import Record
-from ckptkit.errors import FormatError, UnsupportedStateError, some
+from ckptkit.errors import FormatError, UnsupportedStateError, abbreviate
 from ckptkit.formats import pickles, safetensors, torch_pickle, torch_zip, tree
 from ckptkit.formats.torch_pickle import PickledTensor
 from ckptkit.progress import Meter
@@ -60,7 +60,7 @@ def from_checkpoint(storage: Storage, record: Record) -> Iterator[Weights]:
             meter=Meter(),
         )
         if lacking := reader.lacking():
-            raise FormatError(f"no file of {record.path} holds {some(lacking)}")
+            raise FormatError(f"no file of {record.path} holds {abbreviate(lacking)}")
         return [reader.tensors[name] for name in names]
 
     def add(name: str, node: Any) -> None:
@@ -140,7 +140,7 @@ def _add_torch_file(found: Weights, reader: Reader, path: str, key: str | None) 
 
 
 def _as_dict(value: Any) -> Mapping[Any, Any] | None:
-    is_dict = isinstance(value, pickles.Thing) and (value.kind == "dict" or value.kind.endswith("Dict"))
+    is_dict = isinstance(value, pickles.PickleNode) and (value.kind == "dict" or value.kind.endswith("Dict"))
     return pickles.contents(value) if is_dict else None
 
 

@@ -19,7 +19,7 @@ class Global(str):
 
 
 @dataclass(eq=False, repr=False)
-class Thing:
+class PickleNode:
     """A container or object. `kind` is "dict", "list", "set", PERSISTENT or what was called with `arguments`."""
 
     kind: str
@@ -32,13 +32,13 @@ def contents(value: Any) -> dict[Any, Any]:
     """A container's items or an object's attributes, as far as their keys are strings or integers."""
     if isinstance(value, tuple):
         return dict(enumerate(value))
-    if not isinstance(value, Thing):
+    if not isinstance(value, PickleNode):
         return {}
-    items = value.items or (value.state.items if isinstance(value.state, Thing) else [])
+    items = value.items or (value.state.items if isinstance(value.state, PickleNode) else [])
     return {key: item for key, item in items if isinstance(key, str | int)}
 
 
-def trace(data: bytes | IO[bytes], persistent: list[Thing] | None = None) -> Any:
+def trace(data: bytes | IO[bytes], persistent: list[PickleNode] | None = None) -> Any:
     """Follow one pickle's opcodes. A stream is left just after it. `persistent` collects its persistent ids."""
     stack: list[Any] = []
     memo: dict[Any, Any] = {}
@@ -73,19 +73,19 @@ def trace(data: bytes | IO[bytes], persistent: list[Thing] | None = None) -> Any
             stack[-2].state = stack[-1]
             stack.pop()
         elif name == "BINPERSID":
-            stack.append(Thing(PERSISTENT, tuple(stack.pop())))
+            stack.append(PickleNode(PERSISTENT, tuple(stack.pop())))
             if persistent is not None:
                 persistent.append(stack[-1])
         elif name in ("GLOBAL", "STACK_GLOBAL"):
             stack.append(Global(".".join(pop(2) if argument is None else argument.split(" "))))
         elif name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
             called, arguments, *_ = pop(len(opcode.stack_before))
-            stack.append(Thing(called if isinstance(called, Global) else "object", tuple(arguments)))
+            stack.append(PickleNode(called if isinstance(called, Global) else "object", tuple(arguments)))
         elif argument is not None and opcode.stack_after:
             stack.append(argument)
         else:
             marked = pickletools.markobject in opcode.stack_before
             operands = pop_to_mark() if marked else pop(len(opcode.stack_before))
             if opcode.stack_after:
-                stack.append(Thing(name.removeprefix("EMPTY_").lower(), items=list(enumerate(operands))))
+                stack.append(PickleNode(name.removeprefix("EMPTY_").lower(), items=list(enumerate(operands))))
     return stack[-1]

@@ -29,7 +29,7 @@ def read_pickle(reader: Reader) -> Any:
 
 def check_length(reader: Reader) -> None:
     """Raise if the file ends too soon. What can't be followed gets the benefit of the doubt."""
-    stream, persistent = io.BufferedReader(ReadStream(reader)), list[pickles.Thing]()
+    stream, persistent = io.BufferedReader(ReadStream(reader)), list[pickles.PickleNode]()
     try:
         for _ in range(5):
             pickles.trace(stream, persistent)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ckptkit.formats import pickles
 from ckptkit.formats.bounded_json import is_count
-from ckptkit.formats.pickles import Thing
+from ckptkit.formats.pickles import PickleNode
 from ckptkit.formats.safetensors import is_shape
 
 _MAX_NAME_PARTS = 64
@@ -87,7 +87,7 @@ def tensor_names(root: Any) -> dict[str, list[str]]:
     pending: list[tuple[Any, tuple[str, ...]]] = [(root, ())]
     while pending:
         value, path = pending.pop()
-        if not isinstance(value, Thing | tuple) or id(value) in seen or len(path) > _MAX_NAME_PARTS:
+        if not isinstance(value, PickleNode | tuple) or id(value) in seen or len(path) > _MAX_NAME_PARTS:
             continue
         seen.add(id(value))
         if storage := as_storage(value):
@@ -95,8 +95,8 @@ def tensor_names(root: Any) -> dict[str, list[str]]:
                 names.setdefault(storage.key, []).append("/".join(path))
             continue
         # A call's arguments add nothing to a name: a tensor is a call on its storage.
-        parts = (*value.arguments, value.state) if isinstance(value, Thing) else ()
-        items = value.items if isinstance(value, Thing) else enumerate(value)
+        parts = (*value.arguments, value.state) if isinstance(value, PickleNode) else ()
+        items = value.items if isinstance(value, PickleNode) else enumerate(value)
         children = [(child, (*path, str(key) if isinstance(key, str | int) else "?")) for key, child in items]
         pending += reversed(children + [(part, path) for part in parts])
     return names

@@ -68,7 +68,7 @@ def _first_record(reader: Reader) -> tuple[bytes, int]:
 
 def _why_no_index(reader: Reader) -> str:
     """The pickle at the start says how large each tensor is, and so about how long the file should be."""
-    (name, start), persistent = _first_record(reader), list[pickles.Thing]()
+    (name, start), persistent = _first_record(reader), list[pickles.PickleNode]()
     stream = io.BufferedReader(ReadStream(reader))
     stream.seek(start)
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ckptkit.audit.report import Item
-from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, some, warn
+from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
 
 
 def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
@@ -27,7 +27,7 @@ def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
         return _announce(with_nan[0], skipped)
     if skipped:
         raise CorruptCheckpointError(
-            f"{directory} has no intact checkpoint to resume from: {some(skipped, 5, '; ')}. "
+            f"{directory} has no intact checkpoint to resume from: {abbreviate(skipped, 5, '; ')}. "
             "To start afresh, remove them or use another directory."
         )
     if has_weights_only:

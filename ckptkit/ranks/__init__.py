@@ -4,11 +4,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ckptkit.ranks.call import Call, FollowerCall, LeaderCall
+from ckptkit.ranks.collective import Collective, FollowerCollective, LeaderCollective
 from ckptkit.ranks.lockstep import Lockstep, StoreLockstep
 from ckptkit.ranks.mailbox import Mailbox
 
-__all__ = ["Call", "Ranks", "open_call"]
+__all__ = ["Collective", "Ranks", "open_collective"]
 
 
 class Ranks:
@@ -21,24 +21,24 @@ class Ranks:
         self._timeout = timeout
         self._mailbox: Mailbox | None = None
 
-    def call(self, name: str) -> Call:
+    def call(self, name: str) -> Collective:
         if self._group is None and not (dist.is_available() and dist.is_initialized()):
-            return Call()
+            return Collective()
         group: Any = self._group or dist.group.WORLD
         members = dist.get_process_group_ranks(group)
         if len(members) == 1:
-            return Call()
+            return Collective()
         store = dist.distributed_c10d._get_process_group_store(group)
         if self._mailbox is None or self._mailbox.origin is not store:
             self._mailbox = Mailbox(store, self._timeout)
-        return open_call(self._mailbox, name, dist.get_rank(group), members, self._timeout)
+        return open_collective(self._mailbox, name, dist.get_rank(group), members, self._timeout)
 
-    def lockstep(self, call: Call, nonce: str) -> Lockstep:
+    def lockstep(self, call: Collective, nonce: str) -> Lockstep:
         """For the ranks of a call that gave them all this nonce."""
         if call.size == 1 or self._mailbox is None:
             return Lockstep()
         return StoreLockstep(self._mailbox, nonce, call.rank, call.members, self._timeout)
 
 
-def open_call(mailbox: Mailbox, name: str, rank: int, members: list[int], timeout: float) -> Call:
-    return (FollowerCall if rank else LeaderCall)(mailbox, name, rank, members, timeout)
+def open_collective(mailbox: Mailbox, name: str, rank: int, members: list[int], timeout: float) -> Collective:
+    return (FollowerCollective if rank else LeaderCollective)(mailbox, name, rank, members, timeout)

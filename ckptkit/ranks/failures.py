@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ckptkit import errors
-from ckptkit.errors import RankError, some
+from ckptkit.errors import RankError, abbreviate
 
 # Handlers written for one process keep working: the error is a RankError and one of these too.
 _KINDS: dict[str, type[Exception]] = {
@@ -41,7 +41,7 @@ def describe(error: BaseException) -> Failure:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {some(sorted(ranks))}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {abbreviate(sorted(ranks))}"
 
 
 def combine(by_rank: Mapping[int, Failure]) -> Failure:
@@ -50,7 +50,7 @@ def combine(by_rank: Mapping[int, Failure]) -> Failure:
     for rank in sorted(by_rank):
         alike.setdefault(by_rank[rank].message, []).append(rank)
     lines = [f"{name_ranks(ranks)}: {message}" for message, ranks in alike.items()]
-    return by_rank[min(by_rank)]._replace(message=some(lines, 4, "\n"))
+    return by_rank[min(by_rank)]._replace(message=abbreviate(lines, 4, "\n"))
 
 
 def store_lost(leader: int) -> RankError:

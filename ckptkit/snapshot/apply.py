@@ -3,9 +3,9 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-from ckptkit.errors import FormatError, some
+from ckptkit.errors import FormatError, abbreviate
 from ckptkit.formats.manifest import Manifest
-from ckptkit.ranks import Call
+from ckptkit.ranks import Collective
 from ckptkit.snapshot.read import Contents
 from ckptkit.state import rng as generators
 from ckptkit.state.capture import RNG_PATH
@@ -17,7 +17,13 @@ from ckptkit.state.walk import leaves, show
 
 
 def plan_restore(
-    state: MutableMapping[str, Any], contents: Contents, manifest: Manifest, call: Call, *, strict: bool, rng: bool
+    state: MutableMapping[str, Any],
+    contents: Contents,
+    manifest: Manifest,
+    call: Collective,
+    *,
+    strict: bool,
+    rng: bool,
 ) -> Plan:
     decoder = Decoder(contents.tensors, keep_objects=True)
     saved, salt = contents.decode(decoder), f"{call.rank}/{call.size}"
@@ -48,7 +54,7 @@ def resizing_notes(manifest: Manifest, size: int, entries: list[str], *, rng: bo
     saved_on, effects = manifest.world_size, []
     if differing := [show((name,)) for name in entries if name in manifest.per_rank]:
         fate = f"those from rank {size} on were dropped" if size < saved_on else "each new rank got rank 0's"
-        effects.append(f"{some(differing)} differed between ranks: each remaining rank got its own, and {fate}")
+        effects.append(f"{abbreviate(differing)} differed between ranks: each remaining rank got its own, and {fate}")
     elif saved_on == 1 and rng:
         effects.append("every rank got the same entries")
     if rng:

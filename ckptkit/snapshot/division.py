@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ckptkit.catalog import names
-from ckptkit.errors import UnsupportedStateError, some
+from ckptkit.errors import UnsupportedStateError, abbreviate
 from ckptkit.formats import bounded_json
 from ckptkit.formats.manifest import Role
 from ckptkit.formats.safetensors import ITEM_SIZES
 from ckptkit.formats.shards import Box, ShardGroup, tiles
-from ckptkit.ranks import Call, failures
+from ckptkit.ranks import Collective, failures
 from ckptkit.state.capture import Captured
-from ckptkit.state.table import Listed, Spread
+from ckptkit.state.table import Spread, TensorEntry
 from ckptkit.tensors import fingerprints
 from ckptkit.tensors.memory import DTYPE_NAMES
 
@@ -39,7 +39,7 @@ class Division(NamedTuple):
     """An estimate, in bytes."""
 
 
-def role_of(listed: Listed) -> Role:
+def role_of(listed: TensorEntry) -> Role:
     return "weights" if listed.in_weights else "state"
 
 
@@ -65,7 +65,7 @@ def outline(captured: Captured, *, alone: bool) -> Outline:
     return result
 
 
-def _mark(listed: Listed, fingerprint: str) -> str:
+def _mark(listed: TensorEntry, fingerprint: str) -> str:
     """One string, since rank 0 holds one for every tensor of every rank, and the collector would visit a list."""
     return f"{listed.spread.value}:{listed.tensor.nbytes}:{fingerprint}"
 
@@ -75,7 +75,7 @@ def _spread_and_size(mark: str) -> tuple[Spread, int]:
     return Spread(int(spread)), int(size)
 
 
-def divide(call: Call, captured: Captured, outlines: list[Outline]) -> Division:
+def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> Division:
     """`captured` is rank 0's. An assignment has:
 
     shared: by file name, the role and the tensors that this rank writes for all.
@@ -105,15 +105,15 @@ def divide(call: Call, captured: Captured, outlines: list[Outline]) -> Division:
     if differing:
         culprits = failures.name_ranks(sorted({rank for ranks in differing.values() for rank in ranks}))
         raise UnsupportedStateError(
-            f"{some(list(differing), 3)} should be the same on every rank, and differ on {culprits}. If that is meant, "
-            "put the module and its optimizer in the state as ckptkit.PerRank(...)."
+            f"{abbreviate(list(differing), 3)} should be the same on every rank, and differ on {culprits}. If that "
+            "is meant, put the module and its optimizer in the state as ckptkit.PerRank(...)."
         )
 
     shards = _assign_shards(captured, outlines, assignments)
     sharded = {name for group in shards for name in group.names}
     whole = {name: listed for name, listed in captured.tensors.items() if name not in sharded}
     if clashing := sharded.intersection(name for each in outlines for name in (*each["marks"], *each["per_rank"])):
-        raise UnsupportedStateError(f"{some(sorted(clashing), 3)} are sharded on some ranks and plain on others")
+        raise UnsupportedStateError(f"{abbreviate(sorted(clashing), 3)} are sharded on some ranks and plain on others")
     _assign_whole(captured, whole, movable, assignments, any(group.role == "weights" for group in shards))
     partitions = _merge_partitions(outlines)
     for rank, assignment in enumerate(assignments):
@@ -149,8 +149,8 @@ def _assign_shards(
                 ranks_by_box.setdefault(box, []).append(rank)
         if len(wholes) > 1 or not tiles(ranks_by_box, shape):
             raise UnsupportedStateError(
-                f"the ranks' shards of {some(members, 3)} do not add up to one tensor. Every rank that holds a part "
-                "must be in the manager's group, and have it in its state under the same name."
+                f"the ranks' shards of {abbreviate(members, 3)} do not add up to one tensor. Every rank that holds "
+                "a part must be in the manager's group, and have it in its state under the same name."
             )
         if 0 in ranks_by_box.get(Box.whole(shape), ()):
             continue  # rank 0 has all of it, so it is stored like any plain tensor
@@ -165,7 +165,7 @@ def _assign_shards(
 
 
 def _assign_whole(
-    captured: Captured, whole: dict[str, Listed], movable: set[str], assignments: list[Assignment], partial: bool
+    captured: Captured, whole: dict[str, TensorEntry], movable: set[str], assignments: list[Assignment], partial: bool
 ) -> None:
     """Fill rank 0's share, then rank 1's, and so on, so that the weights stay in as few files as may be."""
     share = max(SMALLEST_SHARE, sum(listed.tensor.nbytes for listed in whole.values()) / len(assignments))
@@ -210,5 +210,7 @@ def _merge_partitions(outlines: list[Outline]) -> dict[str, list[Any]]:
             pairs.setdefault(key, {}).update(own)
             covered[key] = [one or other for one, other in zip(covered.get(key, held), held, strict=True)]
     if partial := [key for key, held in covered.items() if not all(held)]:
-        raise UnsupportedStateError(f"{some(partial)} keeps part of its state on ranks outside the manager's group")
+        raise UnsupportedStateError(
+            f"{abbreviate(partial)} keeps part of its state on ranks outside the manager's group"
+        )
     return {key: [[index, merged[index]] for index in sorted(merged)] for key, merged in pairs.items()}

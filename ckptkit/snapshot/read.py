@@ -9,12 +9,12 @@ from torch import Tensor
 from ckptkit.catalog import names
 from ckptkit.catalog.checked import CheckedFile, damage_in, open_files
 from ckptkit.catalog.records import Record
-from ckptkit.errors import DamageError, Problem, some
+from ckptkit.errors import DamageError, Problem, abbreviate
 from ckptkit.formats import tree
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.tree import Node
 from ckptkit.progress import Meter
-from ckptkit.ranks import Call
+from ckptkit.ranks import Collective
 from ckptkit.state.decode import Decoder
 from ckptkit.state.targets import needed_boxes
 from ckptkit.storage import Storage
@@ -38,7 +38,7 @@ class Contents:
 def read_checkpoint(
     storage: Storage,
     record: Record,
-    call: Call,
+    call: Collective,
     meter: Meter,
     *,
     target: Mapping[str, Any] | None = None,
@@ -77,7 +77,7 @@ def read_checkpoint(
         with open_files(storage, record, remaining[start : start + _MAX_OPEN_FILES]) as files:
             read(files)
     if lacking := reader.lacking():
-        raise DamageError(Problem(names.MANIFEST, f"no file holds {some(lacking)}", tuple(lacking)))
+        raise DamageError(Problem(names.MANIFEST, f"no file holds {abbreviate(lacking)}", tuple(lacking)))
     return Contents(kept, reader.tensors, rng, [name for name in entries if name not in kept], reader.parts)
 
 

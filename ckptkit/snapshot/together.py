@@ -13,9 +13,9 @@ from ckptkit.catalog.checked import IncompleteFileError
 from ckptkit.catalog.choice import Choice
 from ckptkit.catalog.records import Record, Status, inspect, read_manifest
 from ckptkit.catalog.run import Run, has_place
-from ckptkit.errors import CheckpointError, DamageError, FormatError, Problem, some
+from ckptkit.errors import CheckpointError, DamageError, FormatError, Problem, abbreviate
 from ckptkit.formats.manifest import Manifest
-from ckptkit.ranks import Call, failures
+from ckptkit.ranks import Collective, failures
 from ckptkit.snapshot.read import Contents
 from ckptkit.storage import Entry
 
@@ -24,7 +24,7 @@ Read = Callable[[Record], Contents]
 _LONGEST_GRACE = 3.0
 
 
-def eventually(call: Call, condition: Callable[[], bool]) -> bool:
+def eventually(call: Collective, condition: Callable[[], bool]) -> bool:
     """Network file systems can show a new file to one machine seconds before another."""
     deadline, pause = time.monotonic() + call.patience, 0.005
     while True:
@@ -38,7 +38,7 @@ def eventually(call: Call, condition: Callable[[], bool]) -> bool:
         pause = min(pause * 2, 0.5, call.patience / 8)
 
 
-def await_sight(call: Call, run: Run, path: str) -> None:
+def await_sight(call: Collective, run: Run, path: str) -> None:
     """For a file that rank 0 has just made."""
 
     def is_there() -> bool:
@@ -51,7 +51,7 @@ def await_sight(call: Call, run: Run, path: str) -> None:
         raise CheckpointError(_not_shared(call, run))
 
 
-def await_files(call: Call, run: Run, directory: str, manifest: Manifest) -> None:
+def await_files(call: Collective, run: Run, directory: str, manifest: Manifest) -> None:
     """Rank 0 commits only what it can see."""
 
     def lacking() -> list[str]:
@@ -59,10 +59,10 @@ def await_files(call: Call, run: Run, directory: str, manifest: Manifest) -> Non
         return [file.name for file in manifest.files if entries.get(file.name, Entry(None)).size != file.size]
 
     if call.size > 1 and not eventually(call, lambda: not lacking()):
-        raise CheckpointError(f"cannot see {some(lacking(), 3)}, which other ranks wrote to {directory}")
+        raise CheckpointError(f"cannot see {abbreviate(lacking(), 3)}, which other ranks wrote to {directory}")
 
 
-def check_directory_is_shared(call: Call, run: Run) -> None:
+def check_directory_is_shared(call: Collective, run: Run) -> None:
     """After a `gather`. Without it, nodes with a disk each could all take a run for a first one."""
     probe = None
     try:
@@ -85,7 +85,7 @@ def check_directory_is_shared(call: Call, run: Run) -> None:
 
 
 def choose_together(
-    call: Call, run: Run, read: Read, choose: Callable[[Run, Read], Choice[Contents] | None]
+    call: Collective, run: Run, read: Read, choose: Callable[[Run, Read], Choice[Contents] | None]
 ) -> Choice[Contents] | None:
     """After a `gather`. Rank 0 runs `choose`; each checkpoint that it tries, every rank reads."""
     if not call.is_leader:
@@ -96,7 +96,7 @@ def choose_together(
     return choice
 
 
-def _lead(call: Call, run: Run, read: Read, record: Record) -> Contents:
+def _lead(call: Collective, run: Run, read: Read, record: Record) -> Contents:
     if record.problems:
         raise DamageError(*record.problems)
     name, thinned = run.storage.split(record.path)[1], names.THINNED_NOTE in record.entries
@@ -116,7 +116,7 @@ def _lead(call: Call, run: Run, read: Read, record: Record) -> Contents:
     return contents
 
 
-def _follow(call: Call, run: Run, read: Read) -> Choice[Contents] | None:
+def _follow(call: Collective, run: Run, read: Read) -> Choice[Contents] | None:
     found: list[tuple[Record, Contents]] = []
     outcomes: list[Any] = []
 
@@ -151,7 +151,7 @@ def _attempt(read: Callable[[], Contents], may_be_late: bool = False) -> tuple[C
         return None, None if is_late else list(map(astuple, damage.problems))
 
 
-def _not_shared(call: Call, run: Run) -> str:
+def _not_shared(call: Collective, run: Run) -> str:
     return (
         f"cannot see in {run.path} what rank {call.members[0]} sees there, after {call.patience:g} s. "
         "All ranks must use the same directory, on a file system that they share."

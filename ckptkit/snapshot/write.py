@@ -91,7 +91,7 @@ class Snapshot:
     ) -> None:
         listed = self._captured.tensors
         tensors = {member: listed[member].tensor for member in members}
-        watched = {member for member in members if listed[member].watched}
+        watched = {member for member in members if listed[member].scan_for_nan}
         self._tensor_files[name] = role, rank, TensorFile(tensors, watched, {"format": "pt", **metadata})
 
 

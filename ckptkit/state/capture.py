@@ -11,7 +11,7 @@ from torch.optim.swa_utils import SWALR
 from ckptkit.formats.tree import Node
 from ckptkit.state import loaders, modules, optimizers, parallelism, rng
 from ckptkit.state.encode import Encoder
-from ckptkit.state.table import Listed, Spread
+from ckptkit.state.table import Spread, TensorEntry
 from ckptkit.state.walk import Path, PerRank, is_stateful, show
 
 RNG_PATH = ("$rng",)
@@ -33,7 +33,7 @@ class Captured:
     entries: dict[str, Node] = field(default_factory=dict)
     weights_entry: str | None = None
     rng: Node | None = None
-    tensors: dict[str, Listed] = field(default_factory=dict)
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
     partitions: dict[str, Partition] = field(default_factory=dict)
     with_nan: list[str] = field(default_factory=list)
 
@@ -56,9 +56,9 @@ def capture(
     )
     # The weights first: the rest may refer to their tensors, and they must stand alone.
     if weights_entry is not None and weights_entry in state:
-        table.watching = table.in_weights = True
+        table.scan_for_nan = table.in_weights = True
         captured.entries[weights_entry] = encoder.encode(state[weights_entry], (weights_entry,))
-        table.watching = table.in_weights = False
+        table.scan_for_nan = table.in_weights = False
         captured.weights_entry = weights_entry
     if not weights_only:
         captured.entries = {
@@ -84,7 +84,7 @@ class _ObjectEncoder:
         if self._inside_object or not (isinstance(value, PerRank) or is_stateful(value)):
             return None
         table = self.encoder.table
-        outer = table.watching, table.spread
+        outer = table.scan_for_nan, table.spread
         if isinstance(value, PerRank):
             table.spread = Spread.PER_RANK
             node = self.encoder.encode(value.obj, path)
@@ -93,7 +93,7 @@ class _ObjectEncoder:
             state, about = self._encode_state(value, path)
             self._inside_object = False
             node = {"type": "object", "about": about, "state": state}
-        table.watching, table.spread = outer
+        table.scan_for_nan, table.spread = outer
         return node
 
     def _encode_state(self, value: Any, path: Path) -> tuple[Node, dict[str, Any]]:

@@ -119,9 +119,9 @@ class Encoder:
         if tensor.is_quantized or tensor.is_nested or tensor.layout not in (torch.strided, torch.sparse_coo):
             return self._restricted(tensor, path)
         table = self.table
-        outer = table.watching, table.spread
+        outer = table.scan_for_nan, table.spread
         if is_parameter := isinstance(tensor, nn.Parameter):
-            table.watching, table.spread = True, max(table.spread, Spread.REPLICATED)
+            table.scan_for_nan, table.spread = True, max(table.spread, Spread.REPLICATED)
         node: dict[str, Any]
         if type(tensor) is not Tensor and is_dtensor(tensor):
             node = self._shard(tensor, path)
@@ -135,7 +135,7 @@ class Encoder:
             plain = tensor.detach().resolve_conj()
             stored = torch.view_as_real(plain) if plain.is_complex() else plain.view(INTEGERS_BY_SIZE[plain.itemsize])
             node = {"type": "view", "dtype": values.torch_name(tensor.dtype), "of": self._dense(stored, path)}
-        table.watching, table.spread = outer
+        table.scan_for_nan, table.spread = outer
         if is_parameter:
             node["parameter"] = True
         if tensor.requires_grad:
@@ -194,7 +194,11 @@ class Encoder:
                 )
         data = restricted.dump(value, path)
         for inner, leaf in leaves(value, path):
-            if isinstance(leaf, Tensor) and (self.table.watching or isinstance(leaf, nn.Parameter)) and _has_nan(leaf):
+            if (
+                isinstance(leaf, Tensor)
+                and (self.table.scan_for_nan or isinstance(leaf, nn.Parameter))
+                and _has_nan(leaf)
+            ):
                 self.with_nan.append(show(inner))
         return {"type": "restricted", "class": restricted.class_name(value), "data": self._bytes(data, path)}
 

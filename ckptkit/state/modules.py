@@ -39,9 +39,9 @@ def encode_module(encoder: Encoder, module: nn.Module, state: Mapping[str, Any],
     table, outer = encoder.table, encoder.table.spread
 
     def encode_value(key: str, value: Any) -> Node:
-        table.watching = key in parameters or (bool(addresses) and _address(value) in addresses)
+        table.scan_for_nan = key in parameters or (bool(addresses) and _address(value) in addresses)
         other = Spread.UNKNOWN if key.endswith("_extra_state") else Spread.BUFFER
-        table.treat_as(Spread.REPLICATED if table.watching else other, outer)
+        table.treat_as(Spread.REPLICATED if table.scan_for_nan else other, outer)
         return encoder.encode(value, (*path, key))
 
     return encoder.mapping(plain, path, encode_value)

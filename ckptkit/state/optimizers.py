@@ -93,8 +93,8 @@ def encode_optimizer(
         return node
 
     def encode_part(key: str, part: Any) -> Node:
-        table.watching = key != "param_groups"
-        table.treat_as(Spread.REPLICATED if table.watching else Spread.UNKNOWN, outer)
+        table.scan_for_nan = key != "param_groups"
+        table.treat_as(Spread.REPLICATED if table.scan_for_nan else Spread.UNKNOWN, outer)
         if key != "state":
             return encoder.encode(part, (*path, key))
         return encoder.mapping(part, path, encode_state)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptkit.errors import StateMismatchError, some
+from ckptkit.errors import StateMismatchError, abbreviate
 from ckptkit.state.walk import Path, show
 
 
@@ -61,7 +61,7 @@ class Plan:
 
     def check(self, source: str) -> None:
         """Raise if the checkpoint does not fit."""
-        lines = [f"\n  {kind}: {some(found, 12, '; ')}" for kind, found in self._findings.items() if found]
+        lines = [f"\n  {kind}: {abbreviate(found, 12, '; ')}" for kind, found in self._findings.items() if found]
         if lines:
             lenient_would_do = not (self._findings["misshapen"] or self._findings["different"])
             advice = "\nPass strict=False to restore the parts that match." if lenient_would_do else ""
@@ -73,7 +73,7 @@ class Plan:
             "also holds these, which were not restored": self._unclaimed,
             "holds these in another dtype, so they were converted": self._converted if conversions else [],
         }
-        return [f"{source} {what}: {some(found)}" for what, found in lists.items() if found] + self.notes
+        return [f"{source} {what}: {abbreviate(found)}" for what, found in lists.items() if found] + self.notes
 
     def apply(self) -> None:
         for action in sorted(self._actions, key=lambda action: action.stage):

@@ -22,25 +22,25 @@ class Spread(IntEnum):
 
 
 @dataclass(slots=True)
-class Listed:
+class TensorEntry:
     tensor: Tensor
     entry: str
     in_weights: bool
     spread: Spread
-    watched: bool
+    scan_for_nan: bool
     """Whether NaN in it makes the checkpoint no way back."""
     shard_of: tuple[tuple[int, ...], Box | None] | None = None
     """For a shard: the shape of the whole, and this rank's box if it has one."""
 
 
 class TensorTable:
-    """It keeps references and copies nothing. `in_weights`, `spread` and `watching` apply to what is added."""
+    """It keeps references and copies nothing. `in_weights`, `spread` and `scan_for_nan` apply to what is added."""
 
     def __init__(self) -> None:
-        self.listed: dict[str, Listed] = {}
+        self.listed: dict[str, TensorEntry] = {}
         self.in_weights = False
         self.spread = Spread.UNKNOWN
-        self.watching = False
+        self.scan_for_nan = False
         self._names_by_view: dict[Any, str] = {}
 
     def add(self, tensor: Tensor, path: Path, shard_of: tuple[tuple[int, ...], Box | None] | None = None) -> str:
@@ -52,10 +52,10 @@ class TensorTable:
         key = (*view, tensor.dtype, tensor.is_conj(), tensor.is_neg(), shard_of)
         if (name := self._names_by_view.get(key)) is None:
             name = self._names_by_view[key] = self._unused_name(path)
-            self.listed[name] = Listed(tensor, path[0], self.in_weights, spread, self.watching, shard_of)
+            self.listed[name] = TensorEntry(tensor, path[0], self.in_weights, spread, self.scan_for_nan, shard_of)
         else:
             listed = self.listed[name]
-            listed.spread, listed.watched = max(listed.spread, spread), listed.watched or self.watching
+            listed.spread, listed.scan_for_nan = max(listed.spread, spread), listed.scan_for_nan or self.scan_for_nan
         return name
 
     def treat_as(self, spread: Spread, outer: Spread) -> None:

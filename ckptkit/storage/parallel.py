@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 _this_thread = threading.local()
 
 
-class Crew:
+class ThreadGroup:
     """Threads that stop at the first error, and that never outlive the `with` block.
 
     They use descriptors and memory that the caller frees next, so not even Ctrl-C skips the wait.
@@ -52,7 +52,7 @@ class Crew:
             self.is_interrupted = True
 
     def _run(self, work: Callable[[], None]) -> None:
-        _this_thread.crew = self
+        _this_thread.group = self
         with self._changed:
             if self.is_closed:
                 return
@@ -66,7 +66,7 @@ class Crew:
                 self._running -= 1
                 self._changed.notify_all()
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "ThreadGroup":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -88,11 +88,11 @@ class Crew:
 
 
 def wait(event: threading.Event, seconds: float = math.inf, *, grace: float = 0.0) -> None:
-    """Python gives Ctrl-C to the main thread alone. A crew's threads get it here, if `grace` more seconds pass."""
-    crew: Crew | None = getattr(_this_thread, "crew", None)
+    """Python gives Ctrl-C to the main thread alone. A group's threads get it here, if `grace` more seconds pass."""
+    group: ThreadGroup | None = getattr(_this_thread, "group", None)
     deadline = time.monotonic() + seconds
     try:
-        while crew is None or not crew.is_interrupted:
+        while group is None or not group.is_interrupted:
             if (left := deadline - time.monotonic()) <= 0 or event.wait(min(left, _SECONDS_BETWEEN_LOOKS)):
                 return
     except BaseException:
@@ -115,7 +115,7 @@ def for_each(
 
     def drain() -> None:
         buffer = None
-        while not crew.stopping:
+        while not group.stopping:
             with taking:
                 index = next(remaining, None)
             if index is None:
@@ -123,7 +123,7 @@ def for_each(
             buffer = new_buffer(buffer_size) if buffer is None else buffer
             work(items[index], buffer)
 
-    with Crew() as crew:
+    with ThreadGroup() as group:
         for _ in range(min(threads, len(items)) - 1):
-            crew.start(drain)
+            group.start(drain)
         drain()

@@ -9,31 +9,31 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from ckptkit.storage.base import BLOCK_SIZE, Reader, Writer
-from ckptkit.storage.parallel import THREADS, Crew, for_each
+from ckptkit.storage.parallel import THREADS, ThreadGroup, for_each
 from ckptkit.storage.system import HUGE_PAGE, address_of, aligned_buffer, prefer_huge_pages
 
 
 @contextmanager
 def write_stream(writer: Writer) -> Iterator["_BlockStream"]:
     """A file object whose blocks go to `writer` on threads while the caller makes the next ones."""
-    with Crew() as crew:
-        stream = _BlockStream(writer, crew)
+    with ThreadGroup() as group:
+        stream = _BlockStream(writer, group)
         try:
             yield stream
             stream.finish()
         except Exception as error:
             # torch's zip writer replaces an error from write(), even Ctrl-C, with one of its own.
             if isinstance(error, RuntimeError) and isinstance(error.__context__, KeyboardInterrupt):
-                crew.fail(error.__context__)
-            if crew.error is None:
+                group.fail(error.__context__)
+            if group.error is None:
                 raise
         finally:
             stream.dismiss_threads()
 
 
 class _BlockStream(io.RawIOBase):
-    def __init__(self, writer: Writer, crew: Crew) -> None:
-        self._writer, self._crew = writer, crew
+    def __init__(self, writer: Writer, group: ThreadGroup) -> None:
+        self._writer, self._group = writer, group
         self._full: queue.SimpleQueue[tuple[int, memoryview] | None] = queue.SimpleQueue()
         self._free: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         self._buffer = aligned_buffer(BLOCK_SIZE)
@@ -64,7 +64,7 @@ class _BlockStream(io.RawIOBase):
             self._append(view.cast("B"))
         except BaseException as error:
             self._has_raised = True
-            self._crew.fail(error)
+            self._group.fail(error)
             raise
         return view.nbytes
 
@@ -72,7 +72,7 @@ class _BlockStream(io.RawIOBase):
         # Wait for every buffer to come back: a thread that has not yet started must not be left out.
         for _ in range(self._threads):
             self._free.get()
-        if self._filled and not self._crew.stopping:
+        if self._filled and not self._group.stopping:
             self._writer.write_block(self._offset, self._buffer[: self._filled])
 
     def dismiss_threads(self) -> None:
@@ -89,7 +89,7 @@ class _BlockStream(io.RawIOBase):
                 self._send_block()
 
     def _send_block(self) -> None:
-        if self._threads < self._writer.threads and self._crew.start(self._write_blocks):
+        if self._threads < self._writer.threads and self._group.start(self._write_blocks):
             self._threads += 1
             self._free.put(aligned_buffer(BLOCK_SIZE))
         if self._threads:
@@ -98,20 +98,20 @@ class _BlockStream(io.RawIOBase):
         else:
             self._writer.write_block(self._offset, self._buffer)
         self._offset, self._filled = self._offset + BLOCK_SIZE, 0
-        if self._crew.error is not None:
-            raise self._crew.error
+        if self._group.error is not None:
+            raise self._group.error
 
     def _write_blocks(self) -> None:
         while (block := self._next_block()) is not None:
             try:
-                if not self._crew.stopping:
+                if not self._group.stopping:
                     self._writer.write_block(*block)
             except BaseException as error:
-                self._crew.fail(error)
+                self._group.fail(error)
             self._free.put(block[1])
 
     def _next_block(self) -> tuple[int, memoryview] | None:
-        while not self._crew.is_closed:  # Ctrl-C may have cut the dismissal short
+        while not self._group.is_closed:  # Ctrl-C may have cut the dismissal short
             with suppress(queue.Empty):
                 return self._full.get(timeout=0.1)
         return None

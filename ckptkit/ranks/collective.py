@@ -25,7 +25,7 @@ _LONGEST_PATIENCE = 90.0  # NFS may cache a directory for 60 seconds
 _LONGEST_FAREWELL = 10.0
 
 
-class Call:
+class Collective:
     """The call of a group of one. `members` are the ranks' numbers in the whole job, for messages."""
 
     def __init__(self, rank: int = 0, members: Sequence[int] = (0,), timeout: float = 0.0) -> None:
@@ -69,7 +69,7 @@ class Call:
             sides = [f"{value} on {failures.name_ranks(members)}" for value, members in list(ranks.items())[:4]]
             raise RankError(f"the ranks disagree on {what}: {'; '.join(sides)}")
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> "Collective":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -81,7 +81,7 @@ class Call:
             self._cleanups.pop()()
 
 
-class _StoreCall(Call):
+class _StoreCollective(Collective):
     def __init__(self, mailbox: Mailbox, name: str, rank: int, members: Sequence[int], timeout: float) -> None:
         super().__init__(rank, members, timeout)
         self._mailbox, self._name, self._timeout = mailbox, name, timeout
@@ -147,7 +147,7 @@ class _StoreCall(Call):
         return Failure(f"did not join {self._name}() within {self._timeout:g} s. Every rank must make every call")
 
 
-class LeaderCall(_StoreCall):
+class LeaderCollective(_StoreCollective):
     _listening = 0
     """How many ranks wait for this round's reply."""
 
@@ -224,7 +224,7 @@ class LeaderCall(_StoreCall):
         return error if isinstance(error, RankError) else failure and failures.as_error(failure)
 
 
-class FollowerCall(_StoreCall):
+class FollowerCollective(_StoreCollective):
     _verdict: RankError | None = None
     _listening: int | None = None
     _envelope: dict[str, Any]
