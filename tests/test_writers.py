@@ -9,7 +9,7 @@ import pytest
 
 from ckptkit import CheckpointError, CheckpointManager, DirectoryInUseError
 from ckptkit.snapshot.write import Snapshot
-from tests.support import steps_of
+from tests.support import start_python, steps_of
 
 
 def test_in_one_process_the_newer_manager_closes_the_older(run, tmp_path):
@@ -78,3 +78,28 @@ def test_a_writer_whose_marker_was_taken_does_not_commit(manager, run, monkeypat
     with pytest.raises(DirectoryInUseError, match="took over"):
         manager.save(1, {})
     assert manager.checkpoints() == []
+
+
+SECOND_WRITER = """
+    import sys, ckptkit
+    manager = ckptkit.CheckpointManager(sys.argv[1])
+    manager.restore({})
+    try:
+        print(manager.save(9, {}).step, flush=True)
+    except ckptkit.DirectoryInUseError:
+        print("refused", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_writer_whose_lock_file_was_replaced_locks_the_new_one_or_gives_way(manager, run):
+    manager.save(1, {})
+    shutil.copytree(run.rename(run.with_name("moved")), run)
+    manager.save(2, {})
+    with start_python(SECOND_WRITER, run) as second:
+        assert second.stdout.readline() == "refused\n"
+    (run / ".lock").unlink()
+    with start_python(SECOND_WRITER, run) as second:
+        assert second.stdout.readline() == "9\n"
+        with pytest.raises(DirectoryInUseError, match="another process is saving"):
+            manager.save(10, {})

@@ -125,9 +125,9 @@ class RunWriter:
     def _take_lock(self) -> None:
         storage, path = self._run.storage, self._run.path
         lock_path = storage.join(path, names.LOCK)
-        if self._lock_owner == os.getpid() and (self._lock is None or _exists(self._run, lock_path)):
+        if self._lock_owner == os.getpid() and (self._lock is None or self._lock.is_held()):
             return
-        # The first write, a forked child, or a directory that was removed while we held it.
+        # The first write, a forked child, or a lock file that was removed or replaced while we held it.
         self._unlock()
         storage.make_dir(path)
         key = (os.getpid(), storage.identity(path))
@@ -250,11 +250,3 @@ class RunWriter:
                 commit.thin(storage, record)
         except OSError as error:
             warn(f"could not {removal.action} the old checkpoint {record.path}: {error}")
-
-
-def _exists(run: Run, path: str) -> bool:
-    try:
-        run.storage.stat(path)
-    except FileNotFoundError:
-        return False
-    return True

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from ckptkit.storage import system, temporary
@@ -143,7 +143,23 @@ class LocalStorage(Storage):
             if error.errno not in system.NOT_SUPPORTED | {errno.ENOLCK}:
                 raise
             return None
-        return lock
+        return _FileLock(path, lock.release)
+
+
+class _FileLock:
+    """A lock that was just taken on the file at `path`. The open file keeps its inode from being reused."""
+
+    def __init__(self, path: str, release: Callable[[], None]) -> None:
+        self._path, self._release, self._locked_file = path, release, os.stat(path)
+
+    def is_held(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self._path), self._locked_file)
+        except FileNotFoundError:
+            return False
+
+    def release(self) -> None:
+        self._release()
 
 
 class _Descriptor:
