@@ -23,8 +23,8 @@ from ckptkit.catalog import names
 from ckptkit.formats import manifest
 from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
-from ckptkit.snapshot.division import divide
-from ckptkit.snapshot.write import build_manifest
+from ckptkit.saving.files import build_manifest
+from ckptkit.saving.plan import divide
 from ckptkit.state.capture import Captured
 from ckptkit.storage import system
 

@@ -40,7 +40,7 @@ class RankError(CheckpointError):
 
 
 class Preempted(SystemExit):
-    """`steps` has saved and stopped for a signal. Its `code` is 128 plus the signal's number."""
+    """`steps` has saved and stopped. Its `code` is 128 plus a signal's number, or 124 at the deadline."""
 
 
 class CheckpointWarning(UserWarning):

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from ckptkit import signals
+from ckptkit import torch_private
 from ckptkit.errors import warn
+from ckptkit.loop import workers
 from ckptkit.state import rng
 
 _BATCHES_PER_DRAW = 256  # the order of a sampler that draws as it goes depends on this
@@ -108,16 +109,18 @@ class ResumableLoader:
 
     def _start(self) -> Iterator[Any]:
         self._order.start = self._position
+        # Without one, each epoch draws from the global generator. torch draws with it on the default device.
+        self._batches.generator = torch.Generator(torch.get_default_device())
         if hasattr(self._loader.dataset, "set_epoch"):
             self._loader.dataset.set_epoch(self._position.epoch)
         if not self._loader.num_workers:
             return iter(self._batches)
         if self._batches.multiprocessing_context.get_start_method() == "spawn" and sys.platform != "win32":
             multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signals
-        with signals.held_back():
+        with workers.held_back():
             batches = iter(self._batches)
-        for worker in getattr(batches, "_workers", ()):
-            signals.keep_terminable(worker)
+        for worker in torch_private.loader_workers(batches):
+            workers.keep_terminable(worker)
         return batches
 
 
@@ -217,7 +220,6 @@ def _batch_loader(loader: DataLoader[Any], order: _Order) -> DataLoader[Any]:
         batch_size=None,
         sampler=order,
         collate_fn=_as_it_is,
-        generator=torch.Generator(),  # without one, each epoch draws from the global generator
         worker_init_fn=partial(_start_worker, loader.worker_init_fn),
         multiprocessing_context=context,
         num_workers=loader.num_workers,
@@ -234,7 +236,7 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def _start_worker(initialize: Callable[[int], None] | None, number: int) -> None:
-    signals.shield_this_worker()
+    workers.shield_this_worker()
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own there
     if initialize is not None:

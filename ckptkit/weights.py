@@ -1,7 +1,7 @@
 """load_weights: only the weights, from wherever they are."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,22 +12,19 @@ from ckptkit.audit.files import kind_of, verify_file
 from ckptkit.audit.report import ADVICE
 from ckptkit.audit.torch_files import is_safetensors
 from ckptkit.catalog.choice import choose, read_one
-from ckptkit.catalog.records import Checkpoint, Record
+from ckptkit.catalog.contents import Contents
+from ckptkit.catalog.records import Checkpoint, Committed
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
 from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, abbreviate, warn
 from ckptkit.formats import tree, weight_index
 from ckptkit.progress import Meter
-from ckptkit.ranks import Collective
-from ckptkit.snapshot.apply import resizing_notes
-from ckptkit.snapshot.read import Contents, read_checkpoint, tensor_strides
+from ckptkit.restore.generators import resizing_notes
+from ckptkit.restore.source import Source
 from ckptkit.state.decode import Decoder
-from ckptkit.state.devices import Placer
 from ckptkit.state.match import match
 from ckptkit.state.walk import is_stateful
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
-from ckptkit.tensors import cuda
 from ckptkit.tensors.plain_files import read_safetensors
-from ckptkit.tensors.read import Parts
 
 T = TypeVar("T")
 
@@ -36,6 +33,11 @@ USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 _USUAL_FILES = [
     name + suffix for name in ("model.safetensors", "pytorch_model.bin") for suffix in ("", weight_index.SUFFIX)
 ]
+
+
+class _Trees(NamedTuple):
+    entries: dict[str, Any]
+    tensors: dict[str, Tensor]
 
 
 def load_weights(
@@ -55,21 +57,20 @@ def load_weights(
     with torch.inference_mode(False):
         file = plain_weights_in(storage, path) if storage.stat(path).is_dir else path
         found = _read_directory(storage, path) if file is None else _read_file(storage, file)
-        if isinstance(found, Contents):
+        if isinstance(found, _Trees):
             decoder = Decoder(found.tensors, keep_objects=True)
-            entry, saved = next(iter(found.decode(decoder).items()), ("model", {}))
-            placer = Placer(decoder.saved_devices, found.parts)
-            plain = found.decode(Decoder(found.tensors)).get(entry)
-            weights = plain if isinstance(plain, dict) else found.tensors
+            entry, saved = next(iter(decoder.decode_entries(found.entries).items()), ("model", {}))
+            plain = Decoder(found.tensors).decode_entries(found.entries).get(entry)
+            weights, origins = plain if isinstance(plain, dict) else found.tensors, decoder.origins
         else:
-            entry, saved, placer, weights = "model", found, Placer({}, Parts()), found
+            entry, saved, origins, weights = "model", found, {}, found
         if model is not None:
-            plan = match({entry: model}, {entry: saved}, placer, strict, entry)
-            plan.check(path)
+            plan = match({entry: model}, {entry: saved}, origins, strict, entry)
+            plan.compare_values()
+            plan.check(path, "Pass strict=False to load the parts that match.")
             for message in plan.warnings(path, conversions=False):
                 warn(message)
-            with cuda.pinned_uploads():
-                plan.apply()
+            plan.apply()
     return weights
 
 
@@ -127,10 +128,14 @@ def is_state_dict(candidate: Mapping[Any, Any], is_tensor: Callable[[Any], Any] 
     return bool(tensors) and all(tensors)
 
 
-def _read_directory(storage: Storage, path: str) -> Contents:
-    def read(record: Record) -> Contents:
+def _read_directory(storage: Storage, path: str) -> _Trees:
+    def read(record: Committed) -> _Trees:
         record.require_weights()
-        return read_checkpoint(storage, record, Collective(), Meter(), weights_only=True)
+        with Contents(storage, record, weights_only=True) as contents:
+            source = Source(contents, Meter())
+            requests = source.allocate(list(contents.entries.values()))
+            source.read_into(requests, every_block=True)
+        return _Trees(contents.entries, {each.name: each.target for each in requests})
 
     if is_checkpoint_directory(storage, path):
         choice = read_one(storage, path, read)
@@ -138,13 +143,12 @@ def _read_directory(storage: Storage, path: str) -> Contents:
         choice = newest
     else:
         raise NoCheckpointError(f"there is no checkpoint in {path}")
-    assert choice.record.manifest is not None
     for message in choice.warnings + resizing_notes(choice.record.manifest, 1, list(choice.contents.entries)):
         warn(message)
     return choice.contents
 
 
-def _read_file(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
+def _read_file(storage: Storage, path: str) -> _Trees | dict[str, Tensor]:
     if directory := owning_checkpoint(storage, path):
         if storage.split(storage.resolve(path))[1].startswith("state"):
             raise StateMismatchError(f"{path} holds a checkpoint's other state, not its weights: pass {directory}")
@@ -166,15 +170,15 @@ def _read_torch_file(storage: Storage, path: str) -> dict[str, Tensor]:
     return pick(dropin.load_checked(storage, path, "cpu", weights_only=True), path)
 
 
-def _read_safetensors(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
+def _read_safetensors(storage: Storage, path: str) -> _Trees | dict[str, Tensor]:
     try:
         with storage.open(path) as reader:
             tensors, metadata = read_safetensors(reader)
         if tree.WEIGHTS_TREE_KEY not in metadata:
             return with_ties(tensors, metadata)
         entries = tree.weights_tree(metadata)
-        if absent := sorted(tensor_strides(list(entries.values())).keys() - tensors.keys()):
+        if absent := sorted({node["name"] for node in tree.tensor_nodes(list(entries.values()))} - tensors.keys()):
             raise NoCheckpointError(f"{path} is one of several weights files, and lacks {abbreviate(absent)}")
     except FormatError as error:
         raise CorruptCheckpointError(f"{path} is damaged ({error}). {ADVICE}") from None
-    return Contents(entries, tensors)
+    return _Trees(entries, tensors)

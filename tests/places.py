@@ -33,7 +33,9 @@ class Place:
     def names(self, directory="run"):
         """Of every file below it."""
         start = len(self.fs._strip_protocol(self / directory)) + 1
-        return sorted(path[start:] for path in self.fs.find(self / directory) if not path.endswith("/.lock"))
+        return sorted(
+            path[start:] for path in self.fs.find(self / directory) if not path.endswith(("/.lock", "/.run.json"))
+        )
 
     def steps(self, directory="run"):
         return sorted({name.partition("/")[0] for name in self.names(directory)})

@@ -111,7 +111,7 @@ def with_nan(value):
 
 
 def step_dirs(directory):
-    return sorted(name for name in os.listdir(directory) if name != ".lock")
+    return sorted(name for name in os.listdir(directory) if name not in (".lock", ".run.json"))
 
 
 def steps_of(manager):

@@ -211,7 +211,7 @@ def test_a_driver_with_real_directories(tmp_path):
         for step in (1, 2):
             manager.save(step, LARGE)
         assert_same(manager.load(), LARGE)
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-00000002"]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [".run.json", "step-00000002"]
 
 
 def test_a_signed_link_loads(tmp_path):

@@ -2,10 +2,12 @@
 
 import errno
 import logging
+import multiprocessing
 import os
 import re
 import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -230,3 +232,48 @@ def saves_beside_training(rank, run, kind):
 def test_two_managers_save_in_the_background_of_ranks_that_train(run, kind):
     assert on_ranks(2, saves_beside_training, run, kind) == [3, 0]
     assert step_dirs(run / "full") == ["step-00000001"]
+
+
+def test_callbacks_may_use_managers_while_the_next_save_starts(run, monkeypatch):
+    first, second, loaded = CheckpointManager(run / "a"), CheckpointManager(run / "b"), []
+    gate = hold_writes(monkeypatch.setattr)
+    futures = first.save_async(1, marked(1)), second.save_async(7, marked(7))
+    futures[0].add_done_callback(lambda future: loaded.extend([first.load()["mark"], second.load()["mark"]]))
+    futures[1].add_done_callback(lambda future: loaded.append(first.load(1)["mark"]))
+    threading.Timer(0.2, gate.set).start()
+    first.save(2, marked(2))
+    second.wait()
+    assert sorted(loaded) == [1, 1, 7]
+
+
+def test_a_child_forked_during_a_background_save_can_use_the_manager(manager, gate):
+    gate.set()
+    manager.save(1, marked(1))
+    gate.clear()
+    future = manager.save_async(2, marked(2))
+
+    def evaluate():
+        assert manager.load()["mark"] == manager.restore(marked(0)).step == 1
+        with pytest.raises(ckptkit.CheckpointError, match="parent process"):
+            future.result()
+        manager.close()
+
+    while not os.path.exists(manager._run.path + "/step-00000002/.incomplete"):
+        time.sleep(0.01)
+    child = multiprocessing.get_context("fork").Process(target=evaluate)
+    child.start()
+    child.join(30)
+    child.kill()
+    gate.set()
+    assert child.exitcode == 0 and future.result().step == 2
+
+
+def test_a_loop_gets_its_buffer_ready_before_the_first_background_save(manager):
+    model = torch.nn.Linear(2048, 1024)
+    state, buffers = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}, []
+    for step in manager.steps(state, 5, every=3):
+        if step > 1:  # as with gradient accumulation, the moments come later
+            model(torch.ones(2048)).sum().backward()
+            state["optimizer"].step()
+        buffers.append(manager._saver._staging._buffer)
+    assert not buffers[0] and buffers[1] is buffers[4] and 3 * model.weight.nbytes < len(buffers[1])

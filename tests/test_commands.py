@@ -134,9 +134,9 @@ def test_prune_gives_its_reasons_asks_and_then_acts(saved, run):
     rules, before = ["--last=1", "--every=40", "--weights-best=loss:min"], tree_of(run)
     code, output, _ = command("prune", run, *rules, "--dry-run")
     assert code == 0 and [row[1:] for row in cells(output)[:-1]] == [
-        ["delete", "no rule keeps it"],
-        ["thin", "best loss (weights)"],
-        ["delete", "no rule keeps it"],
+        ["delete", "no rule keeps it, but the run's own rules would keep it (last 9)"],
+        ["thin", "best loss (weights), but the run's own rules would keep it (last 9, best loss)"],
+        ["delete", "no rule keeps it, but the run's own rules would keep it (last 9)"],
         ["keep", "every 40"],
         ["keep", "last 1"],
     ]
@@ -148,7 +148,7 @@ def test_prune_gives_its_reasons_asks_and_then_acts(saved, run):
         *((20, True), (40, False), (50, False))
     ]
     decisions = json.loads(command("prune", run, "--every=1d", "--yes", "--json")[1])["decisions"]
-    assert [each["action"] for each in decisions] == ["keep", "delete", "keep"]
+    assert [each["action"] for each in decisions] == ["delete", "keep", "keep"], "a milestone is a full checkpoint"
 
 
 def test_prune_verifies_what_it_keeps_first(saved, run):

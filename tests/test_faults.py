@@ -90,7 +90,7 @@ def test_a_real_ctrl_c_at_any_moment_leaves_no_litter_and_no_thread(run):
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
                 interrupted += 1
-            assert len(os.listdir(sys.argv[1])) == len(manager.checkpoints()) + 1
+            assert len(os.listdir(sys.argv[1])) == len(manager.checkpoints()) + 2
         assert interrupted and ckptkit.verify(sys.argv[1]).ok
         for thread in threading.enumerate()[1:]:
             thread.join(10)

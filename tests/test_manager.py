@@ -24,7 +24,7 @@ from ckptkit import (
     CorruptCheckpointError,
     NoCheckpointError,
 )
-from ckptkit.snapshot import division
+from ckptkit.saving import plan
 from ckptkit.tensors.memory import DTYPES
 from ckptkit.tensors.nan import has_nan
 from tests.support import (
@@ -273,7 +273,7 @@ def test_a_newer_format_raises_and_is_never_touched(run):
     with CheckpointManager(run) as manager:
         manager.save(1, marked(1))
         newest = manager.save(2, marked(2))
-    rewrite_manifest(newest.path, lambda body: (body.clear(), body.update(format=2)))
+    rewrite_manifest(newest.path, lambda body: (body.clear(), body.update(format=3)))
     before = tree_of(newest.path)
     with CheckpointManager(run, keep=ckptkit.Last(1)) as manager:
         with pytest.raises(CheckpointError, match="upgrade ckptkit") as caught:
@@ -311,16 +311,18 @@ def test_a_read_only_directory_can_be_restored_from(shared_dir, unprivileged):
     assert tree_of(shared_dir) == before
 
 
-def test_best(manager):
+def test_best(manager, run):
     for step, loss in enumerate([math.nan, 0.5, 0.2, 0.9, 0.2]):
         manager.save(step, {}, metrics={"loss": loss})
     manager.save(9, {})
     assert (manager.best("loss", "min").step, manager.best("loss", "max").step) == (2, 3)
-    assert manager.best("other", "min") is None
+    with pytest.warns(CheckpointWarning, match="no checkpoint has the metric 'other'.*saved metrics are: loss"):
+        assert manager.best("other", "min") is None
+    assert CheckpointManager(run, keep=ckptkit.Best("other", "min")).best("other", "min") is None
 
 
 def test_a_large_state_takes_more_files_and_an_index(manager, monkeypatch):
-    monkeypatch.setattr(division, "MAX_FILE_SIZE", 200)
+    monkeypatch.setattr(plan, "MAX_FILE_SIZE", 200)
     state = make_state(steps=1)
     checkpoint = manager.save(1, state)
     index = json.loads(Path(checkpoint.path, "model.safetensors.index.json").read_text())

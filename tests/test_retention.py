@@ -1,6 +1,8 @@
+import logging
 import math
 import os
 import shutil
+from contextlib import nullcontext
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -203,3 +205,86 @@ def test_a_failure_to_prune_only_warns_and_is_made_up_later(run, monkeypatch):
         assert manager.save(2, marked(2)).step == 2
     manager.save(3, marked(3))
     assert short_names(run) == ["3"]
+
+
+def continued(run, *steps):
+    """Saves by a new manager that was given no rules."""
+    with CheckpointManager(run) as manager:
+        manager.restore(marked(0))
+        for step in steps:
+            manager.save(step, marked(step), metrics={"other": 1})
+        return steps_of(manager)
+
+
+@pytest.mark.parametrize(
+    ("keep", "expected"),
+    [
+        ([Last(1), Every(20), Best("loss", "min")], [20, 30, 40, 52, 53, 54]),
+        (Every(timedelta(days=36500)), [10, 52, 53, 54]),
+        (Last(5), [50, 51, 52, 53, 54]),
+        (None, [10, 20, 30, 40, 50, 51, 52, 53, 54]),
+    ],
+)
+def test_a_manager_without_keep_goes_on_with_the_runs_own_rules(run, keep, expected):
+    saved(run, keep, range(10, 60, 10), [5, 4, 1, 2, 3]).close()
+    continued(run, 51, 52)
+    assert continued(run, 53, 54) == expected
+    assert steps_of(saved(run, Last(3), [55])) == [53, 54, 55], "rules that are given take their place"
+    assert continued(run, 56) == [54, 55, 56]
+
+
+def test_an_inherited_rule_fails_no_save(run):
+    saved(run, [Last(1), Every(1, weights_only=True)], [1]).close()
+    with CheckpointManager(run) as manager:
+        for step in range(2, 7):
+            manager.save(step, {"no weights": step})
+    assert short_names(run) == ["1", "2", "3", "4", "5", "6"]
+
+
+@pytest.mark.parametrize("notes", [None, "", '{"keep": [{"rule": "Worst"}]}'])
+def test_where_no_rules_are_recorded_the_history_stays_and_the_rest_rotates(run, notes):
+    saved(run, None, range(1, 7)).close()
+    (run / ".run.json").unlink() if notes is None else (run / ".run.json").write_text(notes)
+    with nullcontext() if notes is None else pytest.warns(CheckpointWarning, match=r"\.run\.json is damaged"):
+        assert continued(run, 7, 8) == [1, 2, 3, 6, 7, 8]
+    assert continued(run, 9, 10, 11) == [1, 2, 3, 9, 10, 11]
+
+
+def test_each_removal_is_logged(run, caplog):
+    caplog.set_level(logging.INFO, "ckptkit")
+    saved(run, [Last(1), Last(2, weights_only=True)], [1, 2, 3])
+    assert [line.replace(str(run), "") for line in caplog.messages if not line.startswith("saved")] == [
+        "thinned /step-00000001: only its weights are kept",
+        "deleted /step-00000001: no rule keeps it",
+        "thinned /step-00000002: only its weights are kept",
+    ]
+
+
+@pytest.mark.parametrize("file", ["state.json", "manifest.json"])
+def test_what_was_rolled_back_over_is_abandoned_even_below_the_next_save(run, file):
+    manager = saved(run, Last(9), [1000, 1400, 1700])
+    manager.restore(marked(0), 1000)
+    damage(manager.save(2000, marked(2000)), file)
+    assert short_names(run) == ["1000", "1400", "1700", "2000-r1"]
+    assert ckptkit.verify(run).resume_from.step == 1000
+    with pytest.warns(CheckpointWarning, match="using step 1000"):
+        assert CheckpointManager(run).restore(marked(0)).step == 1000
+
+
+def test_abandoned_steps_go_first_and_a_return_to_them_brings_them_back(run):
+    manager = saved(run, Last(3), [10, 14, 17])
+    manager.restore(marked(0), 10)
+    manager.save(20, marked(20))
+    assert short_names(run) == ["10", "17", "20-r1"]
+    manager.restore(marked(0), 17)
+    damage(manager.save(30, marked(30)))
+    assert short_names(run) == ["10", "17", "30-r2"] and ckptkit.verify(run).resume_from.step == 17
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_milestone_is_the_first_good_checkpoint(run, weights_only):
+    manager = saved(run, [Last(1), Every(1000)], [900])
+    manager.save(1010, marked(1) if weights_only else with_nan(1), weights_only=weights_only)
+    for step in (1020, 1500, 1600):
+        manager.save(step, marked(step))
+    assert steps_of(manager) == [1020, 1600]

@@ -22,7 +22,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, PerRank, RankError, UnsupportedStateError
 from ckptkit.catalog.checked import CheckedFile
-from ckptkit.snapshot import division
+from ckptkit.saving import plan
 from tests.ranks import on_ranks
 from tests.support import assert_same, damage, make_model, train
 
@@ -264,7 +264,7 @@ def keep_what_differs(rank, run):
     expected = torch.rand(1)
     manager.restore(target)
     assert_same(contents(target), contents(saved))
-    assert target["model"][1].running_mean.eq(0).all(), "buffers follow rank 0"
+    assert target["model"][1].running_mean.eq(rank).all()
     assert torch.rand(1) == expected
     with pytest.raises(UnsupportedStateError, match=r"expert/0\.weight.*differ on ranks 1, 2.*PerRank"):
         manager.save(2, saved | {"expert": saved["expert"].obj})
@@ -281,7 +281,7 @@ def test_what_differs_comes_back_to_the_rank_that_saved_it(run):
 
 
 def spread_the_work(rank, run):
-    division.SMALLEST_SHARE = 100
+    plan.SMALLEST_SHARE = 100
 
     def make(seed):
         torch.manual_seed(seed)
@@ -409,3 +409,27 @@ def keep_factored_state(rank, run):
 def test_sharded_optimizer_state_of_another_shape_than_its_parameter(run, size):
     on_ranks(size, keep_factored_state, run)
     assert (run / "step-00000002" / "model.safetensors").exists() == (size == 1)
+
+
+def save_after_the_group_is_gone(rank, run):
+    states = {"ddp": build("ddp", 0), "fsdp": build("fsdp", 0), "own": {"expert": PerRank(nn.Linear(1, 1))}}
+    states["differing"] = {"model": nn.Identity(), "position": rank}
+    managers = {name: CheckpointManager(run / name) for name in states}
+    for name, state in states.items():
+        managers[name].save(1, state)
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ["WORLD_SIZE"] = "2"
+    for name in ("fsdp", "own", "differing"):
+        for manager in (managers[name], CheckpointManager(run / name)):
+            with pytest.raises(UnsupportedStateError, match="other ranks hold parts of"):
+                manager.save(2, states[name])
+    if rank == 0:
+        managers["differing"].save(2, states["differing"], weights_only=True)
+        with pytest.warns(CheckpointWarning, match="without the other ranks' random numbers"):
+            managers["ddp"].save(2, states["ddp"])
+
+
+def test_a_save_after_the_group_is_destroyed_is_refused_if_it_needs_other_ranks(run):
+    on_ranks(2, save_after_the_group_is_gone, run)
+    assert sorted(path.parent.name for path in run.glob("*/step-00000002")) == ["ddp", "differing"]

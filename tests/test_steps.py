@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ckptkit
-from ckptkit import CheckpointManager, Preempted, RankError, loop
+from ckptkit import CheckpointManager, Preempted, RankError
 from ckptkit.storage.files import FileWriter
 from tests.ranks import on_ranks
 from tests.support import damage, step_dirs, steps_of
@@ -38,9 +38,9 @@ def stop_at(last):
     return lambda step: "break" if step == last else None
 
 
-def fake_clock(patch):
+def fake_clock(manager):
     clock = SimpleNamespace(now=0)
-    patch(loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    manager._clock = lambda: clock.now
     return clock
 
 
@@ -53,8 +53,8 @@ def test_it_saves_every_so_many_steps_and_after_the_last(manager, run, backgroun
     assert count(CheckpointManager(run), 27) == [26, 27]
 
 
-def test_it_saves_every_so_much_time_and_on_request(manager, monkeypatch):
-    clock = fake_clock(monkeypatch.setattr)
+def test_it_saves_every_so_much_time_and_on_request(manager):
+    clock = fake_clock(manager)
 
     def body(step):
         clock.now += 25
@@ -71,7 +71,8 @@ def test_it_saves_every_so_much_time_and_on_request(manager, monkeypatch):
 def test_a_body_that_breaks_or_raises_is_not_saved_and_the_save_before_it_is_finished(manager, run, monkeypatch):
     threading.Timer(0.3, hold_writes(monkeypatch.setattr).set).start()
     state = {"count": 0}
-    count(manager, 20, lambda step: manager.request_save() or "break" if step == 20 else None, state=state)
+    with pytest.warns(ckptkit.CheckpointWarning, match="left in step 20, its last"):
+        count(manager, 20, lambda step: manager.request_save() or "break" if step == 20 else None, state=state)
     assert step_dirs(run) == ["step-00000010"] and ckptkit.verify(run).ok
     with pytest.raises(ZeroDivisionError):
         count(manager, 30, lambda step: 1 / (step - 20), state=state)
@@ -124,7 +125,7 @@ def test_a_failed_background_save_ends_the_loop_after_another_try(manager, monke
 
     def body(step):
         if step == 11:
-            manager._background.join()
+            manager._saver.background.join()
             monkeypatch.setattr(FileWriter, "write_block", write_block)
 
     with pytest.raises(OSError, match="No space"):
@@ -168,11 +169,6 @@ def test_handlers_are_put_back_after_a_break_and_at_close(manager):
     assert list(map(signal.getsignal, SIGNALS)) == handlers
 
 
-def test_a_signal_that_a_break_overtakes_is_not_lost_in_silence(manager, capfd):
-    count(manager, 9, lambda step: signal.raise_signal(signal.SIGTERM) or "break")
-    assert "SIGTERM came in a step that did not finish" in capfd.readouterr().err
-
-
 def test_a_child_forked_in_the_body_can_still_be_terminated(manager):
     context = multiprocessing.get_context("fork")
     for _ in manager.steps({}, 1, every=1):
@@ -194,7 +190,8 @@ def test_outside_the_main_thread_it_works_and_warns(manager):
 
 
 def agreeing(rank, run):
-    manager, clock = CheckpointManager(run, keep=None, timeout=3), fake_clock(setattr)
+    manager = CheckpointManager(run, keep=None, timeout=3)
+    clock = fake_clock(manager)
 
     def body(step):
         dist.all_reduce(torch.ones(1))

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from ckptkit import CheckpointError, CheckpointManager, DirectoryInUseError
-from ckptkit.snapshot.write import Snapshot
-from tests.support import start_python, steps_of
+from ckptkit.saving.files import RankFiles
+from tests.support import run_python, start_python, steps_of
 
 
 def test_in_one_process_the_newer_manager_closes_the_older(run, tmp_path):
@@ -64,17 +64,17 @@ def test_a_directory_that_was_removed_under_the_writer_is_made_again(manager, ru
     manager.save(1, {})
     shutil.rmtree(run)
     manager.save(2, {})
-    assert sorted(os.listdir(run)) == [".lock", "step-00000002"]
+    assert sorted(os.listdir(run)) == [".lock", ".run.json", "step-00000002"]
 
 
 def test_a_writer_whose_marker_was_taken_does_not_commit(manager, run, monkeypatch):
-    write = Snapshot.write
+    write = RankFiles.write
 
     def overtaken(self, *arguments):
         (run / "step-00000001" / ".incomplete").write_text("another writer's token")
         return write(self, *arguments)
 
-    monkeypatch.setattr(Snapshot, "write", overtaken)
+    monkeypatch.setattr(RankFiles, "write", overtaken)
     with pytest.raises(DirectoryInUseError, match="took over"):
         manager.save(1, {})
     assert manager.checkpoints() == []
@@ -103,3 +103,39 @@ def test_a_writer_whose_lock_file_was_replaced_locks_the_new_one_or_gives_way(ma
         assert second.stdout.readline() == "9\n"
         with pytest.raises(DirectoryInUseError, match="another process is saving"):
             manager.save(10, {})
+
+
+OLD_JOB = """
+    import sys, ckptkit
+    with ckptkit.CheckpointManager(sys.argv[1]) as manager:
+        manager.restore({})
+        for step in map(int, sys.argv[2:]):
+            manager.save(step, {})
+"""
+
+
+@pytest.mark.parametrize("earlier", [[], [1000]], ids=["a first run", "a resume"])
+def test_a_restore_that_another_job_has_overtaken_cannot_rotate_its_work_away(run, earlier):
+    with CheckpointManager(run) as old:
+        for step in earlier:
+            old.save(step, {})
+    new = CheckpointManager(run)
+    new.restore({})
+    run_python(OLD_JOB, run, 3000, 4000, 5000)
+    for step in (1100, 6000):
+        with pytest.raises(DirectoryInUseError, match=r"another writer has saved .*step-00005000"):
+            new.save(step, {})
+    assert steps_of(new) == [3000, 4000, 5000]
+    new.restore({})
+    assert new.save(5001, {}).path.endswith("step-00005001")
+
+
+def test_two_writers_on_a_store_hear_of_each_other(place):
+    first = place.manager(keep=None)
+    first.save(1, {})
+    with place.manager("copy") as other:
+        other.save(5, {})
+    place.fill("run", place.files("copy"))
+    with pytest.raises(DirectoryInUseError, match="another writer has saved"):
+        first.save(2, {})
+    assert place.steps() == ["step-00000001", "step-00000005"]

@@ -8,8 +8,9 @@ from typing import Any
 
 from ckptkit.audit.torch_files import check_torch_file, is_safetensors, read_pickle
 from ckptkit.catalog import names
-from ckptkit.catalog.checked import damage_in, open_files
-from ckptkit.catalog.records import Record
+from ckptkit.catalog.checked import damage_in
+from ckptkit.catalog.contents import Contents
+from ckptkit.catalog.records import Committed
 from ckptkit.errors import FormatError
 from ckptkit.formats import pickles, safetensors, torch_pickle, tree
 from ckptkit.formats.pickles import Global, PickleNode
@@ -48,22 +49,11 @@ def outline_file(reader: Reader, name: str) -> list[Row]:
     ]
 
 
-def outline_checkpoint(storage: Storage, record: Record) -> list[Row]:
+def outline_checkpoint(storage: Storage, record: Committed) -> list[Row]:
     """As rank 0 saved it, with shards shown whole."""
-    assert record.manifest is not None
-    tensors = {name: (group.dtype, group.shape) for group in record.manifest.shards for name in group.names}
-    entries: dict[str, tree.Node] = {}
-    weights: dict[str, tree.Node] = {}
-    for listed in (file for file in record.files if file.rank is None):
-        with open_files(storage, record, [listed]) as (file,), damage_in(listed.name):
-            if listed.holds_tensors:
-                tensors |= {span.name: (span.dtype, span.shape) for span in file.header.spans}
-                if tree.WEIGHTS_TREE_KEY in file.header.metadata:
-                    weights = tree.weights_tree(file.header.metadata)
-            elif listed.name == names.state_tree(0):
-                entries = file.read_tree()["entries"]
-    with damage_in(names.state_tree(0)):
-        return _rows({"type": "dict", "map": entries | weights}, lambda node, row: _describe_node(node, row, tensors))
+    with Contents(storage, record) as contents, damage_in(names.state_tree(0)):
+        tensors = {name: (each.dtype, each.shape) for name, each in contents.tensors.items()}
+        return _rows({"type": "dict", "map": contents.entries}, lambda node, row: _describe_node(node, row, tensors))
 
 
 def _rows(root: Any, describe: Callable[[Any, Row], Children]) -> list[Row]:

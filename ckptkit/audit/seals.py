@@ -3,7 +3,6 @@
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from ckptkit.audit.checkpoints import check_blocks
 from ckptkit.audit.files import verify_file
 from ckptkit.audit.report import Item, Kind
 from ckptkit.audit.scope import Scope
@@ -11,6 +10,7 @@ from ckptkit.audit.torch_files import is_safetensors
 from ckptkit.catalog import commit, names
 from ckptkit.catalog.checked import CheckedFile
 from ckptkit.catalog.records import size_problem
+from ckptkit.catalog.verification import check_blocks
 from ckptkit.errors import CheckpointError, FormatError, Problem
 from ckptkit.formats import bounded_json, checksums, manifest, safetensors, seal
 from ckptkit.formats.manifest import FileRecord, NewerFormatError

@@ -1,16 +1,15 @@
 """A checkpoint's files, read so that no byte gets out unchecked."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
-from ckptkit.catalog.records import Record, size_problem
+from ckptkit.catalog.records import Committed, size_problem
 from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.formats import bounded_json, checksums, safetensors, tree
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.safetensors import Header
 from ckptkit.storage import Reader, Storage
-from ckptkit.storage.base import read_bytes
 from ckptkit.storage.system import aligned_buffer
 
 
@@ -28,24 +27,17 @@ def damage_in(file: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_files(storage: Storage, record: Record, files: Iterable[FileRecord]) -> Iterator[list["CheckedFile"]]:
-    """Open them all before reading any: on a disk, an open file outlives its pruning."""
-    assert record.manifest is not None
+def open_file(storage: Storage, record: Committed, file: FileRecord) -> Iterator["CheckedFile"]:
+    """One of a checkpoint's files. On a disk, an open file outlives its pruning."""
     with ExitStack() as stack:
-        opened = []
-        for file in files:
-            reader = None
-            if (entry := record.entries.get(file.name)) is None or entry.size is not None:
-                with suppress(FileNotFoundError):
-                    reader = stack.enter_context(storage.open(storage.join(record.path, file.name), once=True))
-            if problem := size_problem(file, reader.size if reader else None):
-                raise IncompleteFileError(problem)
-            assert reader is not None
-            opened.append(CheckedFile(reader, file, record.manifest.block_size))
-        try:
-            yield opened
-        except FileNotFoundError as gone:
-            raise IncompleteFileError(Problem(storage.split(gone.filename)[1], "the file is missing")) from None
+        reader = None
+        if (entry := record.entries.get(file.name)) is None or entry.size is not None:
+            with suppress(FileNotFoundError):
+                reader = stack.enter_context(storage.open(storage.join(record.path, file.name), once=True))
+        if problem := size_problem(file, reader.size if reader else None):
+            raise IncompleteFileError(problem)
+        assert reader is not None
+        yield CheckedFile(reader, file, record.manifest.block_size)
 
 
 class CheckedFile:
@@ -62,7 +54,7 @@ class CheckedFile:
         start = index * self.block_size
         block = buffer[: min(self.block_size, self.record.size - start)]
         for _ in range(2):  # a bit that flipped on the way here is no damage
-            if self._reader.read_into(start, block) != len(block):
+            if self._read_into(start, block) != len(block):
                 raise DamageError(Problem(self.name, "cut short while it was being read"))
             if checksums.matches(block, self.record.blocks[index]):
                 return block
@@ -76,7 +68,7 @@ class CheckedFile:
     def check_structure(self) -> None:
         """Parse what a restore would parse. For a file whose every block has just been checked."""
         if self.record.holds_tensors:
-            with damage_in(self.name):
+            with damage_in(self.name), suppress(FileNotFoundError):  # pruned since its blocks were read
                 _ = self._unchecked_header
         elif self.record.role == "state":
             self.read_tree()
@@ -87,7 +79,15 @@ class CheckedFile:
             return safetensors.parse(self._read_opening(self._claimed_header_size()), self.record.size)
 
     def _claimed_header_size(self) -> int:
-        return safetensors.data_start(read_bytes(self._reader, 0, 8), self.record.size)
+        opening = memoryview(bytearray(8))
+        self._read_into(0, opening)
+        return safetensors.data_start(bytes(opening), self.record.size)
+
+    def _read_into(self, start: int, buffer: memoryview) -> int:
+        try:
+            return self._reader.read_into(start, buffer)
+        except FileNotFoundError:  # on a store, where nothing holds a file open
+            raise IncompleteFileError(Problem(self.name, "the file is missing")) from None
 
     def _read_opening(self, size: int) -> bytes:
         buffer = aligned_buffer(self.buffer_size)
@@ -100,7 +100,7 @@ class CheckedFile:
         in_header = Problem(self.name, "checksum mismatch in the header")
         try:
             header = self._unchecked_header
-        except FormatError:
+        except (FormatError, FileNotFoundError):
             return in_header
         start = index * self.block_size
         pieces = list(header.pieces(start, start + len(block)))
@@ -111,7 +111,7 @@ class CheckedFile:
 
     @cached_property
     def _unchecked_header(self) -> Header:
-        """Never for loading. It can name damage that lies in the header's own block."""
+        """Never for loading: the unchecked header only names damage that lies in the header's own block."""
         return safetensors.read_header(self._reader)
 
 

@@ -1,12 +1,13 @@
 """Which checkpoint to read: the newest good one, falling back past damage and NaN alone."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from ckptkit.catalog.names import Slot
-from ckptkit.catalog.records import Record, Status, inspect
-from ckptkit.catalog.run import MAX_LISTINGS, Run, by_preference, has_place
+from ckptkit.catalog.order import Standing, fallback_order, preferred_records, standing_of
+from ckptkit.catalog.records import Committed, Record, Status, inspect
+from ckptkit.catalog.run import MAX_LISTINGS, Run
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate
 from ckptkit.storage import Storage
 
@@ -21,32 +22,32 @@ class VanishedError(CheckpointError):
 
 @dataclass(frozen=True)
 class Choice(Generic[T]):
-    record: Record
+    record: Committed
     contents: T
     warnings: list[str]
 
 
-def read_record(storage: Storage, record: Record, read: Callable[[Record], T]) -> T:
+def read_record(storage: Storage, record: Committed, read: Callable[[Committed], T]) -> T:
     """`read(record)`, telling damage from a checkpoint that was deleted or thinned meanwhile."""
     try:
         return read(record)
     except DamageError:
         now = inspect(storage, record.path)
-        if not has_place(now) or (now.manifest is not None and now.files != record.files):
+        if not now.has_place or (isinstance(now, Committed) and now.files != record.files):
             raise VanishedError(f"{record.path} was pruned while it was being read") from None
         raise
 
 
-def read_one(storage: Storage, path: str, read: Callable[[Record], T]) -> Choice[T]:
+def read_one(storage: Storage, path: str, read: Callable[[Committed], T]) -> Choice[T]:
     """Read the checkpoint in this directory and no other. `read` finds any file that it needs and lacks."""
     record = inspect(storage, path)
     if record.error is not None:
         raise record.error
-    if not has_place(record):
+    if not record.has_place:
         unfinished = ": its save never finished" if record.status is Status.INCOMPLETE else ""
         raise NoCheckpointError(f"there is no checkpoint in {path}{unfinished}")
     try:
-        if record.manifest is None:
+        if not isinstance(record, Committed):
             raise DamageError(*record.problems)
         contents = read_record(storage, record, read)
     except DamageError as damage:
@@ -58,11 +59,11 @@ def read_one(storage: Storage, path: str, read: Callable[[Record], T]) -> Choice
 
 def choose(
     run: Run,
-    read: Callable[[Record], T],
+    read: Callable[[Committed], T],
     *,
     step: int | None = None,
     weights: bool = False,
-    on_damage: Callable[[Record, DamageError], None] = lambda record, damage: None,
+    on_damage: Callable[[Committed, DamageError], None] = lambda record, damage: None,
 ) -> Choice[T] | None:
     """Read the best checkpoint, or the best copy of `step`. None only if there is none at all.
 
@@ -89,33 +90,27 @@ def choose(
 @dataclass
 class _Search(Generic[T]):
     run: Run
-    read: Callable[[Record], T]
+    read: Callable[[Committed], T]
     step: int | None
     weights: bool
-    on_damage: Callable[[Record, DamageError], None]
+    on_damage: Callable[[Committed, DamageError], None]
     proven: dict[str, DamageError]
     seen: list[tuple[Slot, Status]] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
-    wrong_kind: list[Record] = field(default_factory=list)
+    with_nan: list[Committed] = field(default_factory=list)
+    wrong_kind: list[Committed] = field(default_factory=list)
 
     def find(self) -> Choice[T] | None:
-        with_nan: list[Record] = []
-        partial: list[Record] = []
-        for record in self._candidates():
+        for record in fallback_order(preferred_records(self.run, self._newest_first()), self._judge):
             if record.error is not None:
                 raise record.error
-            if record.status is Status.DAMAGED:
-                self.damaged.append(f"{record.path} is damaged ({DamageError(*record.problems)})")
-            elif not self._is_right_kind(record):
-                (self.wrong_kind if self.step is None else partial).append(record)
-            elif record.checkpoint.has_nan:
-                with_nan.append(record)
-            elif choice := self._try(record, skipped=with_nan):
+            assert isinstance(record, Committed)
+            if choice := self._try(record):
                 return choice
-        for record in with_nan + partial:
-            if choice := self._try(record, skipped=[]):
-                return choice
-        return None
+        if self.step is None:
+            return None
+        of_the_step, self.wrong_kind = self.wrong_kind, []  # a step that was asked for is read, whatever it holds
+        return next(filter(None, map(self._try, of_the_step)), None)
 
     def explain_failure(self) -> None:
         if self.damaged:
@@ -138,28 +133,31 @@ class _Search(Generic[T]):
                 f"{self.run.path} has no checkpoint of step {self.step} (it has: {abbreviate(steps) or 'none'})"
             )
 
-    def _candidates(self) -> Iterator[Record]:
-        placed = ((slot, record) for slot, record in self._newest_first() if has_place(record))
-        for (_, record), _ in by_preference(placed, lambda item: item[0].step):
-            yield record
-
-    def _newest_first(self) -> Iterator[tuple[Slot, Record]]:
+    def _newest_first(self) -> Iterator[Record]:
         for slot in reversed(self.run.slots()):
             if self.step in (None, slot.step):
                 record = self.run.inspect(slot)
                 self.seen.append((slot, record.status))
-                yield slot, record
+                yield record
 
-    def _is_right_kind(self, record: Record) -> bool:
-        if self.weights:
-            return record.has_weights
-        return not record.checkpoint.weights_only
+    def _judge(self, record: Record) -> Standing:
+        """A checkpoint's standing. One that will be passed over is noted, for the warnings and errors."""
+        if record.error is not None:
+            return Standing.UNREADABLE
+        if record.status is Status.DAMAGED or not isinstance(record, Committed):
+            self.damaged.append(f"{record.path} is damaged ({DamageError(*record.problems)})")
+            return Standing.DAMAGED
+        checkpoint = record.checkpoint
+        standing = standing_of(replace(checkpoint, weights_only=not record.has_weights) if self.weights else checkpoint)
+        if standing is not Standing.GOOD:
+            (self.with_nan if standing is Standing.HAS_NAN else self.wrong_kind).append(record)
+        return standing
 
-    def _try(self, record: Record, skipped: list[Record]) -> Choice[T] | None:
+    def _try(self, record: Committed) -> Choice[T] | None:
         if record.path not in self.proven:
             try:
                 contents = read_record(self.run.storage, record, self.read)
-                return Choice(record, contents, self._warnings(record, skipped))
+                return Choice(record, contents, self._warnings(record))
             except DamageError as damage:
                 # A fresh error: the caught one's traceback holds all that was read so far.
                 self.proven[record.path] = DamageError(*damage.problems)
@@ -167,7 +165,8 @@ class _Search(Generic[T]):
         self.damaged.append(f"{record.path} is damaged ({self.proven[record.path]})")
         return None
 
-    def _warnings(self, record: Record, skipped: list[Record]) -> list[str]:
+    def _warnings(self, record: Committed) -> list[str]:
+        skipped = [] if record.checkpoint.has_nan else self.with_nan
         reasons = self.damaged + [f"{other.path} {_HAS_NAN}" for other in skipped]
         warnings = [f"{reason}; using step {record.checkpoint.step} instead" for reason in reasons]
         if record.checkpoint.has_nan:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from ckptkit.catalog import names
-from ckptkit.catalog.records import Record
+from ckptkit.catalog.records import Committed
 from ckptkit.errors import DirectoryInUseError
 from ckptkit.formats import manifest
 from ckptkit.formats.manifest import Manifest
@@ -105,9 +105,8 @@ def sweep(storage: Storage, path: str) -> None:
     storage.remove_dir(path)
 
 
-def thin(storage: Storage, record: Record) -> None:
+def thin(storage: Storage, record: Committed) -> None:
     """Keep only the weights. Safe to repeat."""
-    assert record.manifest is not None
     with suppress(FileExistsError):
         storage.create_exclusive(storage.join(record.path, names.THINNED_NOTE), b"")
     # Missing state files without the note would look like damage.

@@ -12,6 +12,7 @@ MARKER = ".incomplete"
 THINNED_NOTE = ".thinned"
 DAMAGED_NOTE = ".damaged"
 LOCK = ".lock"
+RUN_NOTES = ".run.json"
 PROBE_PREFIX = ".probe-"
 
 _STEMS = {"weights": "model", "state": "state"}

@@ -1,9 +1,11 @@
 """What one checkpoint directory holds, as far as its listing and its manifest can tell."""
 
-from dataclasses import dataclass, field
+import errno
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum
 from functools import cached_property
+from typing import TypeGuard
 
 from ckptkit.catalog import names
 from ckptkit.catalog.names import Slot
@@ -36,27 +38,41 @@ class Status(Enum):
     ABSENT = "absent"
 
 
+class DanglingLinkError(OSError):
+    """A checkpoint or a run is a link to something that is not there, such as a volume that is not mounted."""
+
+
 @dataclass(frozen=True)
 class Record:
+    """What was found in one checkpoint's directory. If its manifest could be read, it is a `Committed`."""
+
     path: str
     slot: Slot | None
     status: Status
     entries: dict[str, Entry] = field(default_factory=dict)
-    manifest: Manifest | None = None
     problems: tuple[Problem, ...] = ()
     error: Exception | None = field(default=None, compare=False)
+
+    @property
+    def has_place(self) -> bool:
+        """Whether it was ever committed, as far as anyone can tell, and so takes part in the run's order."""
+        return self.status not in (Status.INCOMPLETE, Status.ABSENT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Committed(Record):
+    """A checkpoint with an intact manifest. Its other files may still be damaged."""
+
+    manifest: Manifest
 
     @cached_property
     def files(self) -> list[FileRecord]:
         """The files that must be there."""
-        if self.manifest is None:
-            return []
         thinned = names.THINNED_NOTE in self.entries and self.can_be_thinned
         return self.manifest.files_of("weights") if thinned else list(self.manifest.files)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        assert self.manifest is not None
         return Checkpoint(
             step=self.manifest.step,
             path=self.path,
@@ -68,13 +84,8 @@ class Record:
         )
 
     @property
-    def is_usable(self) -> bool:
-        """Committed, and not known to be damaged."""
-        return self.status is Status.COMMITTED and names.DAMAGED_NOTE not in self.entries
-
-    @property
     def can_be_thinned(self) -> bool:
-        return self.manifest is not None and self.manifest.weights_entry is not None
+        return self.manifest.weights_entry is not None
 
     @property
     def has_weights(self) -> bool:
@@ -83,6 +94,22 @@ class Record:
     def require_weights(self) -> None:
         if not self.has_weights:
             raise NoCheckpointError(f"{self.path} was saved without a weights entry")
+
+
+def is_usable(record: Record) -> TypeGuard[Committed]:
+    """Whether a checkpoint is committed, and not known to be damaged."""
+    return record.status is Status.COMMITTED and names.DAMAGED_NOTE not in record.entries
+
+
+def dangling_link(storage: Storage, path: str) -> DanglingLinkError | None:
+    """For a path where nothing was found: the error to report if a link there leads to nothing."""
+    parent, name = storage.split(path)
+    if (target := storage.resolve(path)) == storage.join(storage.resolve(parent), name):
+        return None
+    # Not ENOENT, which a script would take for a first run.
+    return DanglingLinkError(
+        errno.ENXIO, f"It links to {target}, where there is nothing: is that volume mounted?", path
+    )
 
 
 def inspect(storage: Storage, path: str) -> Record:
@@ -117,9 +144,11 @@ def _look(storage: Storage, path: str) -> Record:
     try:
         entries = storage.entries(path)
     except (FileNotFoundError, NotADirectoryError):
-        return Record(path, slot, Status.ABSENT)
+        entries = {}
     except OSError as error:
         return Record(path, slot, Status.UNREADABLE, error=error)
+    if not entries and slot is not None and (dangling := dangling_link(storage, path)):
+        return Record(path, slot, Status.UNREADABLE, error=dangling)
 
     def damaged(message: str) -> Record:
         return Record(path, slot, Status.DAMAGED, entries, problems=(Problem(names.MANIFEST, message),))
@@ -144,7 +173,7 @@ def _look(storage: Storage, path: str) -> Record:
         return Record(path, slot, Status.UNREADABLE, entries, error=error)
     if slot is not None and slot.step != parsed.step:
         return damaged(f"it records step {parsed.step}, and the directory's name says {slot.step}")
-    record = Record(path, slot, Status.COMMITTED, entries, parsed)
+    record = Committed(path, slot, Status.COMMITTED, entries, manifest=parsed)
     sizes = {name: entry.size for name, entry in entries.items()}
     problems = tuple(filter(None, (size_problem(file, sizes.get(file.name)) for file in record.files)))
-    return Record(path, slot, Status.DAMAGED, entries, parsed, problems) if problems else record
+    return replace(record, status=Status.DAMAGED, problems=problems) if problems else record

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from itertools import islice
-from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptkit.catalog.names import Slot
+from ckptkit.catalog.order import by_preference, is_good
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import Best, Every, Last, Rule, best_of
-from ckptkit.catalog.run import by_preference
+from ckptkit.formats.lineage import RollBack
 
 
 class Removal(NamedTuple):
@@ -18,17 +18,18 @@ class Removal(NamedTuple):
     reason: str
 
 
-def is_good(checkpoint: Checkpoint) -> bool:
-    return not checkpoint.weights_only and not checkpoint.has_nan
-
-
-def decide(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None, anchor: Slot | None) -> list[Removal]:
+def decide(
+    run: Mapping[Slot, Checkpoint | None],
+    rules: Sequence[Rule] | None,
+    anchor: Slot | None,
+    roll_backs: Sequence[RollBack] = (),
+) -> list[Removal]:
     """What may go, oldest first. Everything else stays.
 
     None in `run` is a damaged or unreadable checkpoint: it holds its place in the order and counts for
     nothing else. `anchor` is the newest good checkpoint that this process has written or fully verified.
     """
-    intact, living, replaced, abandoned = _sort_out(run, rules)
+    intact, living, replaced, abandoned = _sort_out(run, rules, roll_backs)
     whole = set(living if rules is None else islice(living, 1))
     as_weights: set[Slot] = set()
     for rule in rules or ():
@@ -48,8 +49,10 @@ def decide(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None, 
     return removals
 
 
-def reasons_to_keep(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule]) -> dict[Slot, list[Rule]]:
-    _, living, _, abandoned = _sort_out(run, rules)
+def reasons_to_keep(
+    run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule], roll_backs: Sequence[RollBack]
+) -> dict[Slot, list[Rule]]:
+    _, living, _, abandoned = _sort_out(run, rules, roll_backs)
     reasons: dict[Slot, list[Rule]] = {}
     for rule in rules:
         for slot in set(_kept_by(rule, living, abandoned)):
@@ -58,10 +61,10 @@ def reasons_to_keep(run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule]
 
 
 def _sort_out(
-    run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None
+    run: Mapping[Slot, Checkpoint | None], rules: Sequence[Rule] | None, roll_backs: Sequence[RollBack]
 ) -> tuple[dict[Slot, Checkpoint], dict[Slot, Checkpoint], set[Slot], set[Slot]]:
     """The intact ones, preferred first; those of them that were not replaced; the replaced; the abandoned."""
-    order = list(by_preference(sorted(run, reverse=True), attrgetter("step")))
+    order = list(by_preference(sorted(run, reverse=True), roll_backs))
     abandoned = {slot for slot, is_abandoned in order if is_abandoned}
     intact = {slot: checkpoint for slot, _ in order if (checkpoint := run[slot])}
     living, replaced = intact, _replaced(intact)
@@ -89,25 +92,34 @@ def _kept_by(rule: Rule, preferred_first: dict[Slot, Checkpoint], abandoned: set
     slots = list(preferred_first)
     if isinstance(rule, Best):
         return best_of(preferred_first, rule)
+    # A weights-only rule is content with any checkpoint that is free of NaN.
+    good = (
+        slot for slot, each in preferred_first.items() if (not each.has_nan if rule.weights_only else is_good(each))
+    )
     if isinstance(rule, Last):
-        usable = (
-            slot
-            for slot, checkpoint in preferred_first.items()
-            if (not checkpoint.has_nan if rule.weights_only else is_good(checkpoint))
-        )
-        return slots[: rule.n] + list(islice(usable, rule.n))
-    steps = _milestones(rule, preferred_first.values())
+        return slots[: rule.n] + list(islice(good, rule.n))
+
+    def milestones(among: Iterable[Slot]) -> set[Slot]:
+        checkpoints = {slot: preferred_first[slot] for slot in among}
+        steps = _milestone_steps(rule, checkpoints, good_ones)
+        return {slot for slot in checkpoints if slot.step in steps}
+
+    good_ones = set(good)
+    kept = milestones(slots)
     if abandoned:  # an abandoned milestone does not stand in for the run that went on
-        steps |= _milestones(rule, (preferred_first[slot] for slot in slots if slot not in abandoned))
-    return [slot for slot in slots if slot.step in steps]
+        kept |= milestones(slot for slot in slots if slot not in abandoned)
+    return kept
 
 
-def _milestones(rule: Every, checkpoints: Iterable[Checkpoint]) -> set[int]:
+def _milestone_steps(rule: Every, checkpoints: Mapping[Slot, Checkpoint], good: set[Slot]) -> set[int]:
+    """In each interval, the step of the first good checkpoint; where none is good, that of the first one."""
     interval = rule.interval
     if isinstance(interval, timedelta):
-        seconds = interval.total_seconds()
-        latest_first = sorted(((each.created.timestamp(), each.step) for each in checkpoints), reverse=True)
-        return set({time // seconds: step for time, step in latest_first}.values())
-    highest_first = sorted((each.step for each in checkpoints), reverse=True)
-    # The run's first few steps have reached no multiple yet.
-    return set({step // interval: step for step in highest_first if not 0 < step < interval}.values())
+        length, positions = (
+            interval.total_seconds(),
+            {slot: each.created.timestamp() for slot, each in checkpoints.items()},
+        )
+    else:  # the run's first few steps have reached no multiple yet
+        length, positions = interval, {slot: slot.step for slot in checkpoints if not 0 < slot.step < interval}
+    worst_first = sorted(((slot not in good, at, slot.step) for slot, at in positions.items()), reverse=True)
+    return set({at // length: step for _, at, step in worst_first}.values())

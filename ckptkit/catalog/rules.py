@@ -40,7 +40,7 @@ class Last:
 
 @dataclass(frozen=True)
 class Every:
-    """Keep the first checkpoint at or after each multiple of `interval`: steps, or a timedelta."""
+    """Keep the first good checkpoint at or after each multiple of `interval`: steps, or a timedelta."""
 
     interval: int | timedelta
     _: KW_ONLY
@@ -94,3 +94,11 @@ def best_of(checkpoints: Mapping[Key, Checkpoint], rule: Best) -> list[Key]:
         if not checkpoint.has_nan and not math.isnan(value := checkpoint.metrics.get(metric, math.nan))
     }
     return heapq.nsmallest(rule.n, scores, key=scores.__getitem__)
+
+
+def describe(rule: Rule) -> str:
+    if isinstance(rule, Best):
+        text = f"best {rule.metric}"
+    else:
+        text = f"last {rule.n}" if isinstance(rule, Last) else f"every {rule.interval}"
+    return text + " (weights)" * rule.weights_only

@@ -1,13 +1,13 @@
 """The checkpoints of a run directory, and their order."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ckptkit.catalog import names
 from ckptkit.catalog.names import Slot
-from ckptkit.catalog.records import Record, Status, inspect
+from ckptkit.catalog.records import Committed, Record, Status, dangling_link, inspect
+from ckptkit.errors import NoCheckpointError
 from ckptkit.formats import manifest
 from ckptkit.storage import Storage
 from ckptkit.storage.base import read_bytes
@@ -16,28 +16,6 @@ from ckptkit.storage.parallel import for_each
 MAX_LISTINGS = 20
 
 _REQUESTS_AT_ONCE = 16
-
-T = TypeVar("T")
-
-
-def has_place(record: Record) -> bool:
-    """Whether it was ever committed, as far as anyone can tell, and so takes part in the order."""
-    return record.status not in (Status.INCOMPLETE, Status.ABSENT)
-
-
-def by_preference(newest_first: Iterable[T], step_of: Callable[[T], int]) -> Iterator[tuple[T, bool]]:
-    """Pair each with whether it was abandoned, and put those last: going back never jumps forward."""
-    abandoned = []
-    lowest = None
-    for item in newest_first:
-        step = step_of(item)
-        if lowest is not None and step > lowest:
-            abandoned.append(item)
-        else:
-            lowest = step
-            yield item, False
-    for item in abandoned:
-        yield item, True
 
 
 @dataclass(frozen=True)
@@ -52,6 +30,7 @@ class Run:
         try:
             listing = self.storage.names(self.path)
         except FileNotFoundError:
+            self._refuse_dangling_link()
             return []
         return sorted(filter(None, map(names.parse_slot, listing)))
 
@@ -61,7 +40,9 @@ class Run:
     def inspect(self, slot: Slot) -> Record:
         while True:
             record = inspect(self.storage, self.path_of(slot))
-            lacks_files = record.status is Status.DAMAGED and (record.manifest or names.MANIFEST not in record.entries)
+            lacks_files = record.status is Status.DAMAGED and (
+                isinstance(record, Committed) or names.MANIFEST not in record.entries
+            )
             if not lacks_files or time.monotonic() >= self.patient_until:
                 return record
             time.sleep(0.1)
@@ -77,18 +58,45 @@ class Run:
         records: dict[Slot, Record] = {}
         for _ in range(MAX_LISTINGS):
             earlier, records = records, self.inspect_all(self.slots())
-            if records == earlier or all(map(has_place, records.values())):
+            if records == earlier or all(record.has_place for record in records.values()):
                 break
         return records
+
+    def newest(self) -> Record | None:
+        """The newest checkpoint that has a place in the order, whatever its state."""
+        return next((record for record in map(self.inspect, reversed(self.slots())) if record.has_place), None)
+
+    def refuse_checkpoint_directory(self) -> None:
+        """Raise if this is one checkpoint's own directory, which would otherwise pass for an empty run."""
+        with suppress(FileNotFoundError):
+            if _has_checkpoint_files(self.storage, self.path, self.storage.names(self.path)):
+                raise NoCheckpointError(
+                    f"{self.path} is one checkpoint, not a run directory. Give the manager the directory above it, "
+                    "or a new one, and pass this path to restore(state, path)."
+                )
+
+    def _refuse_dangling_link(self) -> None:
+        path = self.path
+        while (parent := self.storage.split(path)[0]) != path:
+            if error := dangling_link(self.storage, path):
+                with suppress(FileNotFoundError):
+                    self.storage.stat(path)
+                    return
+                raise error
+            path = parent
 
 
 def is_checkpoint_directory(storage: Storage, path: str) -> bool:
     """Tell one checkpoint, even a renamed or damaged one, from a run and from another tool's folder."""
     listing = storage.names(path)
+    if names.parse_slot(storage.split(path)[1]) or names.MARKER in listing:
+        return not any(map(names.parse_slot, listing))
+    return _has_checkpoint_files(storage, path, listing)
+
+
+def _has_checkpoint_files(storage: Storage, path: str, listing: list[str]) -> bool:
     if any(map(names.parse_slot, listing)):
         return False
-    if names.parse_slot(storage.split(path)[1]) or names.MARKER in listing:
-        return True
     if {names.state_tree(0), names.tensor_file("state", 0, 1)} <= set(listing):
         return True
     if names.MANIFEST not in listing:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ckptkit.catalog.records import Record
+from ckptkit.catalog.records import Committed
 from ckptkit.catalog.run import Run, owning_checkpoint
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import json_option, say, storage_option
@@ -67,7 +67,7 @@ def export(
     from ckptkit.convert import sources
     from ckptkit.convert.export import Export, Exported
 
-    def from_checkpoint(record: Record) -> tuple[str, Exported]:
+    def from_checkpoint(record: Committed) -> tuple[str, Exported]:
         record.require_weights()
         with Meter("Exporting", None) as meter, sources.from_checkpoint(storage, record) as found:
             return record.path, target.write(found, meter)

@@ -8,7 +8,7 @@ import click
 
 from ckptkit.audit.outlines import Row, outline_checkpoint, outline_file
 from ckptkit.audit.report import ADVICE
-from ckptkit.catalog.records import Record, Status
+from ckptkit.catalog.records import Committed, Record, Status, is_usable
 from ckptkit.catalog.run import Run
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import json_option, say, storage_option
@@ -67,7 +67,7 @@ def inspect(path: str, step: int | None, depth: int | None, as_json: bool, stora
     if storage.stat(path).is_dir:
         outline = lambda record: (record.path, outline_checkpoint(storage, record))  # noqa: E731
         has_full = any(
-            each.is_usable and not each.checkpoint.weights_only for each in Run(storage, path).records().values()
+            is_usable(each) and not each.checkpoint.weights_only for each in Run(storage, path).records().values()
         )
         path, rows = picking.read_chosen(storage, path, outline, step=step, best=None, weights=not has_full)
     elif step is not None:
@@ -91,18 +91,18 @@ def inspect(path: str, step: int | None, depth: int | None, as_json: bool, stora
 def _own_marks(record: Record) -> list[str]:
     if record.status in (Status.INCOMPLETE, Status.UNREADABLE):
         return [record.status.value]
-    return ["damaged"] * (not record.is_usable) + ["NaN"] * bool(record.manifest and record.manifest.has_nan)
+    return ["damaged"] * (not is_usable(record)) + ["NaN"] * (isinstance(record, Committed) and record.manifest.has_nan)
 
 
 def _as_json(record: Record, marks: list[str]) -> dict[str, Any]:
-    known = common.checkpoint_as_json(record.checkpoint) if record.manifest else {}
+    known = common.checkpoint_as_json(record.checkpoint) if isinstance(record, Committed) else {}
     return {"step": record.slot and record.slot.step, "path": record.path, **known, "marks": marks}
 
 
 def _columns(record: Record) -> tuple[str, ...]:
     assert record.slot is not None
     step = f"{record.slot.step}" + (f"-r{record.slot.round}" if record.slot.round else "")
-    if record.manifest is None:
+    if not isinstance(record, Committed):
         return step, "", "", "", ""
     checkpoint = record.checkpoint
     metrics = " ".join(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ckptkit.catalog.choice import choose, read_one
-from ckptkit.catalog.records import Record
+from ckptkit.catalog.records import Committed, Record, is_usable
 from ckptkit.catalog.rules import Best, best_of
 from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
@@ -25,17 +25,17 @@ def parse_best(text: str, *, weights_only: bool = False) -> Best:
 def recorded_rules(records: Iterable[Record]) -> list[Best]:
     """The Best rules of the run's latest writer that had any."""
     recorded: Any = next(
-        (each.manifest.best for each in list(records)[::-1] if each.manifest and each.manifest.best), ()
+        (each.manifest.best for each in list(records)[::-1] if isinstance(each, Committed) and each.manifest.best), ()
     )
     return [Best(metric, mode) for metric, mode in recorded]
 
 
 def winners(records: Iterable[Record], rule: Best) -> list[str]:
-    return best_of({each.path: each.checkpoint for each in list(records)[::-1] if each.is_usable}, rule)
+    return best_of({each.path: each.checkpoint for each in list(records)[::-1] if is_usable(each)}, rule)
 
 
 def read_chosen(
-    storage: Storage, path: str, read: Callable[[Record], T], *, step: int | None, best: str | None, weights: bool
+    storage: Storage, path: str, read: Callable[[Committed], T], *, step: int | None, best: str | None, weights: bool
 ) -> T:
     """Of a run, the newest good checkpoint unless one is asked for. An empty `best` means the run's own rule."""
     run = Run(storage, path)
@@ -63,7 +63,7 @@ def _best_path(run: Run, best: str) -> str:
         raise ValueError(f"{run.path} was not saved with one Best rule: say which, as in --best val_loss:min")
     rule = rules[0] if rules else parse_best(best)
     if not (paths := winners(records, rule)):
-        known = sorted({name for each in records if each.is_usable for name in each.checkpoint.metrics})
+        known = sorted({name for each in records if is_usable(each) for name in each.checkpoint.metrics})
         raise NoCheckpointError(
             f"no checkpoint in {run.path} has {rule.metric!r} (there are: {abbreviate(known) or 'none'})"
         )

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from ckptkit import dropin, weights
-from ckptkit.catalog.records import Checkpoint
+from ckptkit.catalog.records import Checkpoint, is_usable
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import DirectoryInUseError, StateMismatchError, UnsupportedStateError, abbreviate, warn
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective
-from ckptkit.saving import Save
+from ckptkit.saving import protocol
 from ckptkit.state import restricted
 from ckptkit.state.capture import capture, check_state
 from ckptkit.state.wrappers import guess_plain_keys
@@ -57,26 +57,24 @@ def save_into(run: Run, step: int, state: dict[str, Any], weights_entry: str | N
         warn("no entry looks like the weights, so there is no model.safetensors: name one with --weights")
     elif isinstance(state[weights_entry], dict) and weights.is_state_dict(state[weights_entry]):
         state = {**state, weights_entry: _unwrapped(state[weights_entry])}
-    writer = RunWriter(run, None)
+    writer = RunWriter(run, (), prunes=False)
     try:
         if (
-            newest := max((slot for slot, each in run.records().items() if each.is_usable), default=None)
+            newest := max((slot for slot, each in run.records().items() if is_usable(each)), default=None)
         ) and step <= newest.step:
             raise DirectoryInUseError(
                 f"{run.path} has already reached step {newest.step}: import into another directory"
             )
         with Collective() as call:
-            save = Save(
-                call, run, writer, step, capture(state, weights_entry, weights_only=False, alone=True, with_rng=False)
-            )
-            checkpoint = save.finish({}, meter)
+            captured = capture(state, weights_entry, weights_only=False, alone=True, with_rng=False)
+            saved = protocol.write_and_commit(protocol.plan_save(call, step, captured), writer, {}, meter)
     except UnsupportedStateError as error:
         raise UnsupportedStateError(f"{str(error).partition('. ')[0]}. Leave its entry out with --drop.") from None
     finally:
-        writer.close()
-    for message in save.warnings:
+        writer.lock.close()
+    for message in saved.warnings:
         warn(message)
-    return checkpoint
+    return saved.checkpoint
 
 
 def _require_entries(state: dict[str, Any], *names: str) -> None:

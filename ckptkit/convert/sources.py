@@ -11,18 +11,18 @@ from torch import Tensor
 
 from ckptkit import dropin, weights
 from ckptkit.audit.torch_files import is_safetensors, is_zip, read_pickle
-from ckptkit.catalog.checked import damage_in, open_files
-from ckptkit.catalog.records import Record
-from ckptkit.errors import FormatError, UnsupportedStateError, abbreviate
+from ckptkit.catalog.contents import Contents
+from ckptkit.catalog.records import Committed
+from ckptkit.errors import FormatError, UnsupportedStateError
 from ckptkit.formats import pickles, safetensors, torch_pickle, torch_zip, tree
 from ckptkit.formats.torch_pickle import PickledTensor
 from ckptkit.progress import Meter
+from ckptkit.restore.source import Source
 from ckptkit.state.values import torch_constant
 from ckptkit.state.wrappers import guess_plain_keys
 from ckptkit.storage import Reader, Storage
 from ckptkit.tensors.memory import DTYPES
 from ckptkit.tensors.plain_files import read_range, read_span, torch_layout
-from ckptkit.tensors.read import TensorReader
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,17 @@ class Weights:
 
 
 @contextmanager
-def from_checkpoint(storage: Storage, record: Record) -> Iterator[Weights]:
-    manifest = record.manifest
-    assert manifest is not None
-
+def from_checkpoint(storage: Storage, record: Committed) -> Iterator[Weights]:
     def read(names: list[str]) -> list[Tensor]:
-        reader = TensorReader(dict.fromkeys(names), {}, manifest.shards, None)
-        reader.read(
-            [file for file in files if file.record.rank is None or reader.needs(file.record)],
-            every_block=False,
-            meter=Meter(),
-        )
-        if lacking := reader.lacking():
-            raise FormatError(f"no file of {record.path} holds {abbreviate(lacking)}")
-        return [reader.tensors[name] for name in names]
+        source = Source(contents, Meter())
+        requests = {each.name: each for each in source.allocate([{"type": "tensor", "name": name} for name in names])}
+        source.read_into(list(requests.values()))
+        return [requests[name].target for name in names]
 
     def add(name: str, node: Any) -> None:
         kind = node.get("type") if isinstance(node, dict) else None
         if kind == "tensor":
-            dtype, shape = layouts[node["name"]]
+            _, dtype, shape, _ = contents.tensor(node["name"])
             found.tensors[name or node["name"]] = Stored(DTYPES[dtype], shape, node["name"])
         elif kind == "object":
             add(name, node["state"])
@@ -78,12 +70,8 @@ def from_checkpoint(storage: Storage, record: Record) -> Iterator[Weights]:
         else:
             found.left_out.append(name)
 
-    with open_files(storage, record, (file for file in manifest.files_of("weights") if file.holds_tensors)) as files:
-        shared, found = [file for file in files if file.record.rank is None], Weights(read)
-        layouts = {span.name: (span.dtype, span.shape) for file in shared for span in file.header.spans}
-        layouts |= {name: (group.dtype, group.shape) for group in manifest.shards for name in group.names}
-        with damage_in(shared[0].name):
-            (root,) = tree.weights_tree(shared[0].header.metadata).values()
+    with Contents(storage, record, weights_only=True) as contents:
+        found, (root,) = Weights(read), contents.entries.values()
         add("", root)
         if root.get("type") != "object":  # a module's own names were unwrapped by type
             found.unwrap()

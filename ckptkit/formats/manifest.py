@@ -8,13 +8,16 @@ from typing import Any, Literal
 
 import xxhash
 
-from ckptkit.errors import CheckpointError, FormatError
-from ckptkit.formats import bounded_json, shards
+from ckptkit.errors import CheckpointError, FormatError, abbreviate
+from ckptkit.formats import bounded_json, lineage, shards
 from ckptkit.formats.bounded_json import count, field
+from ckptkit.formats.lineage import Lineage, RollBack
 from ckptkit.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FEATURES: frozenset[str] = frozenset()
+"""What a manifest may list under `requires`."""
 MAX_SIZE = 128 << 20
 HASH = "xxh3-64"
 
@@ -62,6 +65,20 @@ class Manifest:
     """The entries that differed between ranks."""
     best: tuple[tuple[str, str], ...] = ()
     """The metric and mode of each of the writer's Best rules."""
+    rank_specific: tuple[str, ...] | None = None
+    """Those of `per_rank` whose ranks can't be put together as one model. Format 1 does not say."""
+    has_common_generator: bool | None = None
+    """Whether all ranks' accelerators had the same random state. None if there was nothing to compare."""
+    requires: tuple[str, ...] = ()
+    """The features that a reader must know."""
+    lineage: Lineage | None = None
+    """None in format 1."""
+    checksum: str = ""
+    """Of the manifest's own bytes, once it has been read. Copies of one checkpoint have the same."""
+
+    @property
+    def roll_backs(self) -> tuple[RollBack, ...]:
+        return self.lineage.roll_backs if self.lineage else ()
 
     def files_of(self, role: Role) -> list[FileRecord]:
         return [file for file in self.files if file.role == role]
@@ -74,6 +91,8 @@ def metrics_to_json(metrics: dict[str, float]) -> dict[str, float | str]:
 def dump(manifest: Manifest) -> bytes:
     body = {
         "format": FORMAT_VERSION,
+        "requires": manifest.requires,
+        "lineage": manifest.lineage and vars(manifest.lineage),
         "step": manifest.step,
         "created": manifest.created.isoformat(),
         "metrics": metrics_to_json(manifest.metrics),
@@ -86,6 +105,8 @@ def dump(manifest: Manifest) -> bytes:
         "files": {file.name: _dump_file(file) for file in manifest.files},
         "shards": list(map(shards.dump, manifest.shards)),
         "per_rank": manifest.per_rank,
+        "rank_specific": manifest.rank_specific or (),
+        "has_common_generator": manifest.has_common_generator,
         "best": dict(manifest.best),
     }
     return seal(bounded_json.dump(body))
@@ -109,6 +130,8 @@ def open_envelope(data: bytes) -> tuple[dict[str, Any], int]:
         raise NewerFormatError(
             f"it has format version {version}, and this ckptkit reads up to {FORMAT_VERSION}: upgrade ckptkit"
         )
+    if unknown := sorted(set(map(str, _optional(body, "requires", list))) - FEATURES):
+        raise NewerFormatError(f"it needs features that this ckptkit lacks ({abbreviate(unknown)}): upgrade ckptkit")
     block_size = count(body, "block_size")
     if version < 1 or body.get("hash") != HASH or block_size % 4096 or not 0 < block_size <= _LARGEST_BLOCK:
         raise FormatError("unknown format version, hash or block size")
@@ -129,7 +152,12 @@ def parse(data: bytes) -> Manifest:
         block_size=block_size,
         shards=tuple(map(shards.parse, field(body, "shards", list))),
         per_rank=tuple(map(str, field(body, "per_rank", list))),
-        best=tuple(each for each in field({"best": {}} | body, "best", dict).items() if each[1] in ("min", "max")),
+        best=tuple(each for each in _optional(body, "best", dict).items() if each[1] in ("min", "max")),
+        rank_specific=tuple(map(str, field(body, "rank_specific", list))) if "rank_specific" in body else None,
+        has_common_generator=None if (common := body.get("has_common_generator")) is None else bool(common),
+        requires=tuple(_optional(body, "requires", list)),
+        lineage=None if body.get("lineage") is None else lineage.parse(body["lineage"]),
+        checksum=data[len(OPENING) : len(OPENING) + 32].decode(),
     )
     has_weights = any(file.holds_tensors for file in manifest.files_of("weights"))
     lacks_tree = manifest.files_of("state") and all(file.holds_tensors for file in manifest.files_of("state"))
@@ -138,6 +166,10 @@ def parse(data: bytes) -> Manifest:
     if sum(group.size for group in manifest.shards) > sum(file.size for file in manifest.files):
         raise FormatError("its shards are larger than its files")  # a reader allocates for them before it reads
     return manifest
+
+
+def _optional(body: dict[str, Any], key: str, kind: type) -> Any:
+    return field(body, key, kind) if key in body else kind()
 
 
 def _dump_file(file: FileRecord) -> dict[str, Any]:

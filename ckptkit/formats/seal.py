@@ -32,7 +32,7 @@ def is_inside(path: Any) -> bool:
 
 def dump(seal: Seal) -> bytes:
     body = {
-        "format": manifest.FORMAT_VERSION,
+        "format": 1,
         "created": seal.created.isoformat(),
         "has_nan": seal.has_nan,
         "weights_only": seal.weights_only,

@@ -17,6 +17,14 @@ WEIGHTS_NODE = {"type": "weights"}
 SHARED_NODE = {"type": "shared"}
 """In a rank's own tree: the same as rank 0's."""
 
+_MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict")
+_CONTAINERS = {
+    **dict.fromkeys(("tuple", "deque"), "items"),
+    **dict.fromkeys(("Namespace", "SimpleNamespace"), "attributes"),
+    "object": "state",
+    "numpy.array": "of",
+}
+
 Node = Any
 Document = dict[str, Any]
 
@@ -53,3 +61,29 @@ def tensor_nodes(root: Node) -> Iterator[dict[str, Any]]:
             for key, child in node.items():
                 # A "map" holds the user's own keys, so it is not a node, whatever it looks like.
                 pending.extend(child.values() if key == "map" and type(child) is dict else [child])
+
+
+def needed_to_decode(root: Node) -> Iterator[dict[str, Any]]:
+    """The tensor nodes whose values it takes to rebuild the tree: those inside bytes, generators, keys and the like.
+
+    Any other tensor can be matched by its name, shape and dtype, and read afterwards.
+    """
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if type(node) is list:
+            pending.extend(node)
+        elif type(node) is not dict or (kind := node.get("type")) == "tensor":
+            continue
+        elif kind in _MAPPINGS and type(node.get("map")) is dict:
+            pending.extend(node["map"].values())
+            yield from tensor_nodes(node.get("attributes"))
+        elif (
+            kind in _MAPPINGS and type(pairs := node.get("pairs")) is list and all(type(each) is list for each in pairs)
+        ):
+            pending.extend(pair[1:] for pair in pairs)
+            yield from tensor_nodes([node.get("attributes"), *(pair[:1] for pair in pairs)])
+        elif type(kind) is str and kind in _CONTAINERS:
+            pending.append(node.get(_CONTAINERS[kind]))
+        else:
+            yield from tensor_nodes(node)

@@ -22,7 +22,7 @@ from ckptkit.formats import seal
 from ckptkit.integrations.resuming import first_good
 from ckptkit.progress import Meter
 from ckptkit.ranks import Ranks
-from ckptkit.snapshot.together import eventually
+from ckptkit.ranks.visibility import eventually
 from ckptkit.storage import PathLike, Storage, locate
 from ckptkit.tensors.sharded import is_dtensor
 

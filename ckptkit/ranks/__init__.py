@@ -1,14 +1,23 @@
 """Agreement between ranks. One process is a group of one, and makes the same calls."""
 
+import os
+import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from ckptkit import torch_private
 from ckptkit.ranks.collective import Collective, FollowerCollective, LeaderCollective
 from ckptkit.ranks.lockstep import Lockstep, StoreLockstep
 from ckptkit.ranks.mailbox import Mailbox
+from ckptkit.ranks.messages import message
 
-__all__ = ["Collective", "Ranks", "open_collective"]
+__all__ = ["Collective", "Ranks", "message", "open_collective"]
+
+_parents_world: Any = None
+"""In a forked child, the process group that it inherited. The child is no rank of it."""
 
 
 class Ranks:
@@ -17,28 +26,52 @@ class Ranks:
     def __init__(self, group: Any, timeout: float) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise ValueError(f"group must be a process group that this rank belongs to, not {group!r}")
+        self.timeout = timeout
+        self.last_size = 1
+        """The size of the group when it last existed."""
         self._group = group
-        self._timeout = timeout
         self._mailbox: Mailbox | None = None
+        self._mailbox_group: Callable[[], Any] = lambda: None
+
+    @property
+    def has_group(self) -> bool:
+        return _world() not in (None, _parents_world)
 
     def call(self, name: str) -> Collective:
-        if self._group is None and not (dist.is_available() and dist.is_initialized()):
+        """Open a call that every rank must make. `name` is the user's method, for messages."""
+        if not self.has_group:
             return Collective()
-        group: Any = self._group or dist.group.WORLD
+        group = self._group or _world()
         members = dist.get_process_group_ranks(group)
+        self.last_size = len(members)
         if len(members) == 1:
             return Collective()
-        store = dist.distributed_c10d._get_process_group_store(group)
-        if self._mailbox is None or self._mailbox.origin is not store:
-            self._mailbox = Mailbox(store, self._timeout)
-        return open_collective(self._mailbox, name, dist.get_rank(group), members, self._timeout)
+        if self._mailbox is None or self._mailbox_group() is not group:
+            self._mailbox, self._mailbox_group = (
+                Mailbox(torch_private.store_of(group), self.timeout),
+                weakref.ref(group),
+            )
+        return open_collective(self._mailbox, name, dist.get_rank(group), members, self.timeout)
 
     def lockstep(self, call: Collective, nonce: str) -> Lockstep:
         """For the ranks of a call that gave them all this nonce."""
         if call.size == 1 or self._mailbox is None:
             return Lockstep()
-        return StoreLockstep(self._mailbox, nonce, call.rank, call.members, self._timeout)
+        return StoreLockstep(self._mailbox, nonce, call.rank, call.members, self.timeout)
 
 
 def open_collective(mailbox: Mailbox, name: str, rank: int, members: list[int], timeout: float) -> Collective:
     return (FollowerCollective if rank else LeaderCollective)(mailbox, name, rank, members, timeout)
+
+
+def _world() -> Any:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def _note_parents_world() -> None:
+    global _parents_world
+    _parents_world = _world()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_note_parents_world)

@@ -26,7 +26,10 @@ _LONGEST_FAREWELL = 10.0
 
 
 class Collective:
-    """The call of a group of one. `members` are the ranks' numbers in the whole job, for messages."""
+    """One call on all ranks. This class is the single-process case.
+
+    members: the ranks' numbers in the whole job, for messages.
+    """
 
     def __init__(self, rank: int = 0, members: Sequence[int] = (0,), timeout: float = 0.0) -> None:
         self.rank = rank
@@ -53,15 +56,19 @@ class Collective:
         self.gather(None)
         self.broadcast(None)
 
+    def on_any_rank(self, is_true: bool) -> bool:
+        """Whether any rank passed True."""
+        return bool(self.broadcast(any(self.gather(is_true))))
+
     def progress(self) -> None:
         """Show that this rank is working. Cheap, and safe from any thread."""
 
     def on_failure(self, cleanup: Callable[[], None]) -> None:
-        """On rank 0 it runs after the others have stopped working and before they return."""
+        """Register a cleanup. On rank 0 it runs after the others have stopped working and before they return."""
         self._cleanups.append(cleanup)
 
     def require_same(self, what: str, values: Sequence[Any]) -> None:
-        """For rank 0, with what `gather` gave."""
+        """Raise on rank 0 unless the values that `gather` gave it are all equal."""
         ranks: dict[str, list[int]] = {}
         for member, value in zip(self.members, values, strict=False):
             ranks.setdefault(str(value), []).append(member)

@@ -17,12 +17,13 @@ from ckptkit.ranks.failures import Failure
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
 
 _FIELD = 1 << 20
-_SIGNALLED, _FAILED, _DUE = _FIELD, _FIELD**2, _FIELD**3
+_STOPPING, _FAILED, _DUE = _FIELD, _FIELD**2, _FIELD**3
 _LONGEST_PAUSE = 0.02
 
 
 class News(NamedTuple):
-    signal: int = 0
+    exit_status: int = 0
+    """Not zero if the run must stop, for a signal or for its deadline."""
     save_failed: bool = False
     save_is_due: bool = False
 
@@ -31,9 +32,11 @@ NO_NEWS = News()
 
 
 class Lockstep:
-    """That of a group of one, whose news holds at once."""
+    """The single-process case: news takes effect at this step, with no exchange."""
 
     is_leader = True
+    delay = 0
+    """The steps that pass between posting news and acting on it."""
 
     def exchange(self, news: News) -> News:
         """Post this rank's news, and return what all ranks act on now."""
@@ -43,13 +46,15 @@ class Lockstep:
         """Tell ranks that go on not to wait for this one."""
 
     def finish(self) -> None:
-        """After this rank's last boundary."""
+        """Stop the thread that posts, after this rank's last boundary."""
 
     def clear(self) -> None:
-        """Once every rank has finished."""
+        """Delete the last keys from the Store, once every rank has finished."""
 
 
 class StoreLockstep(Lockstep):
+    delay = 1
+
     def __init__(self, mailbox: Mailbox, nonce: str, rank: int, members: Sequence[int], timeout: float) -> None:
         self.is_leader = rank == 0
         self._mailbox, self._nonce, self._rank, self._members, self._timeout = mailbox, nonce, rank, members, timeout
@@ -78,14 +83,14 @@ class StoreLockstep(Lockstep):
     def clear(self) -> None:
         last_few = range(self._boundary - 1, self._boundary + 1) if self.is_leader else ()
         with suppress(StoreLostError):
-            self._mailbox.delete(*(self._key(kind, number) for number in last_few for kind in ("sum", "signal")))
+            self._mailbox.delete(*(self._key(kind, number) for number in last_few for kind in ("sum", "status")))
 
     def _post(self, boundary: int, news: News) -> int:
         """Runs beside the next step. Returns the sum: whole, unless some rank is well behind."""
         key, size = self._key("sum", boundary), len(self._members)
-        if news.signal:
-            self._mailbox.put({self._key("signal", boundary): news.signal})
-        own = 1 + _SIGNALLED * bool(news.signal) + _FAILED * news.save_failed + _DUE * news.save_is_due
+        if news.exit_status:
+            self._mailbox.put({self._key("status", boundary): news.exit_status})
+        own = 1 + _STOPPING * bool(news.exit_status) + _FAILED * news.save_failed + _DUE * news.save_is_due
         total = self._mailbox.add(key, own)
         if total % _FIELD == size:  # the last to post: so all ranks have read the sum before
             self._mailbox.delete(self._key("sum", boundary - 1))
@@ -101,8 +106,8 @@ class StoreLockstep(Lockstep):
         self._is_awaited.clear()
         if total % _FIELD < len(self._members):
             total = self._await_all(self._boundary)
-        signal = self._mailbox.get([self._key("signal", self._boundary)])[0] if total // _SIGNALLED % _FIELD else 0
-        return News(signal, bool(total // _FAILED % _FIELD), total >= _DUE)
+        status = self._mailbox.get([self._key("status", self._boundary)])[0] if total // _STOPPING % _FIELD else 0
+        return News(status, bool(total // _FAILED % _FIELD), total >= _DUE)
 
     def _await_all(self, boundary: int) -> int:
         """No wait at all if the steps have a collective in them."""

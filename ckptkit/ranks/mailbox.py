@@ -4,7 +4,6 @@ Never the group's collectives: those would have to be ordered with the training'
 dead after one timeout.
 """
 
-import json
 import threading
 import time
 import zlib
@@ -15,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from ckptkit.errors import CheckpointError
+from ckptkit.ranks.messages import dump, parse
 
 # A request beyond 8 MiB breaks a TCPStore's client for good.
 _MAX_REQUEST = 4 << 20
@@ -67,7 +67,7 @@ class Mailbox:
                 data = b"".join([first[_COUNT_BYTES:], *map(self._client.get, rest)])
                 for part in rest:  # only one rank ever reads a long message
                     self._client.delete_key(part)
-                messages.append(json.loads(zlib.decompress(data)))
+                messages.append(parse(zlib.decompress(data)))
         return messages
 
     def has(self, key: str) -> bool:
@@ -143,6 +143,6 @@ def _key(key: str, part: int = 0) -> str:
 
 
 def _pack(message: Any) -> list[bytes]:
-    data = zlib.compress(json.dumps(message, separators=(",", ":")).encode(), 1)
+    data = zlib.compress(dump(message), 1)
     parts = [data[start : start + _MAX_REQUEST] for start in range(0, len(data), _MAX_REQUEST)]
     return [len(parts).to_bytes(_COUNT_BYTES, "little") + parts[0], *parts[1:]]

@@ -11,6 +11,7 @@ from torch.optim.swa_utils import SWALR
 from ckptkit.formats.tree import Node
 from ckptkit.state import loaders, modules, optimizers, parallelism, rng
 from ckptkit.state.encode import Encoder
+from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.table import Spread, TensorEntry
 from ckptkit.state.walk import Path, PerRank, is_stateful, show
 
@@ -33,6 +34,7 @@ class Captured:
     entries: dict[str, Node] = field(default_factory=dict)
     weights_entry: str | None = None
     rng: Node | None = None
+    accelerator_seed: str | None = None
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     partitions: dict[str, Partition] = field(default_factory=dict)
     with_nan: list[str] = field(default_factory=list)
@@ -67,7 +69,8 @@ def capture(
         }
     if with_rng and not weights_only:
         table.spread = Spread.PER_RANK
-        captured.rng = encoder.encode(rng.capture_globals(), RNG_PATH)
+        states = rng.capture_globals()
+        captured.rng, captured.accelerator_seed = encoder.encode(states, RNG_PATH), rng.accelerator_seed(states)
     return captured
 
 
@@ -75,7 +78,7 @@ class _ObjectEncoder:
     def __init__(self, state: Mapping[str, Any], alone: bool) -> None:
         self.encoder = Encoder(self._encode, device_indices=alone)
         self.partitions: dict[str, Partition] = {}
-        self._names = optimizers.ParameterNames(state)
+        self._names = ParameterNames(state)
         self._inside_object = False
 
     def _encode(self, value: Any, path: Path) -> Node | None:

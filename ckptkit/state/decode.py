@@ -22,13 +22,16 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeEr
 
 
 class Decoder:
-    """With `keep_objects`, what came from a `state_dict()` is marked as a `SavedObject`."""
+    """Rebuilds values from their nodes. `tensors` may be stand-ins on the meta device.
+
+    keep_objects: mark what came from a `state_dict()` as a `SavedObject`.
+    """
 
     def __init__(
         self, tensors: Mapping[str, Tensor], *, map_location: MapLocation = "cpu", keep_objects: bool = False
     ) -> None:
-        self.saved_devices: dict[int, str] = {}
-        """By id, where each tensor was when it was saved, if not on the CPU."""
+        self.origins: dict[int, tuple[Any, Node]] = {}
+        """By id, each tensor or array that was made from a stored one, and that one's node."""
         self._tensors = tensors
         self._map_location = map_location
         self._keep_objects = keep_objects
@@ -45,9 +48,12 @@ class Decoder:
             "bytearray": lambda node, path: bytearray(self._bytes(node["data"])),
             "slice": lambda node, path: slice(*self._decode(node["items"], path)),
             "datetime": lambda node, path: datetime.fromisoformat(node["value"]).replace(fold=node["fold"]),
-            "generator": lambda node, path: rng.rebuild(node["kind"], self._decode(node["state"], path)),
+            "generator": self._generator,
             "restricted": lambda node, path: restricted.load(self._bytes(node["data"]), path, self._map_location),
         }
+
+    def decode_entries(self, nodes: Mapping[str, Node]) -> dict[str, Any]:
+        return {name: self.decode(node, (name,)) for name, node in nodes.items()}
 
     def decode(self, node: Node, path: Path) -> Any:
         try:
@@ -69,6 +75,13 @@ class Decoder:
     def _object(self, node: Any, path: Path) -> Any:
         state = self._decode(node["state"], path)
         return SavedObject(state, dict(node["about"])) if self._keep_objects else state
+
+    def _generator(self, node: Any, path: Path) -> Any:
+        """A generator of a device that this machine lacks stays its plain state."""
+        state = Decoder(self._tensors).decode(node["state"], path)  # on the CPU, whatever `map_location` says
+        if (generator := rng.rebuild(node["kind"], state)) is not None:
+            return generator
+        return SavedObject(state, {"class": f"generator on {state['device']}"}) if self._keep_objects else state
 
     def _mapping(self, node: Any, path: Path) -> Any:
         result: Any = MAPPINGS[node["type"]]()
@@ -108,8 +121,7 @@ class Decoder:
             key = (stored["name"], node.get("dtype"), "parameter" in node, "requires_grad" in node)
             if key not in self._made:  # tied tensors come back as one
                 self._made[key] = self._with_flags(self._reinterpret(self._placed(stored), node), node)
-                if "device" in stored:
-                    self.saved_devices[id(self._made[key])] = stored["device"]
+                self.origins[id(self._made[key])] = self._made[key], stored
             return self._made[key]
         return self._with_flags(tensor, node)
 
@@ -146,9 +158,17 @@ class Decoder:
             return base64.b64decode(node, validate=True)
         return self._tensors[node["name"]].numpy().tobytes()
 
+    def _array(self, node: Any, path: Path) -> Any:
+        stored = self._tensors[node["name"]] if node["type"] == "tensor" else Decoder(self._tensors)._tensor(node, path)
+        if not stored.is_meta:
+            return stored.numpy()
+        stand_in = np.broadcast_to(torch.empty((), dtype=stored.dtype, device="cpu").numpy(), stored.shape)
+        self.origins[id(stand_in)] = stand_in, {**node, "stand_in": stored}
+        return stand_in
+
     def _numpy(self, node: Any, path: Path) -> Any:
         if node["type"] == "numpy.array":
-            return Decoder(self._tensors)._tensor(node["of"], path).numpy()
+            return self._array(node["of"], path)
         dtype = np.lib.format.descr_to_dtype(self._decode(node["dtype"], path))  # type: ignore[no-untyped-call,unused-ignore]
         if dtype.hasobject:  # its bytes would be taken for pointers
             raise ValueError("an array of objects")

@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.formats.tree import MAX_DEPTH, Node
 from ckptkit.state import parallelism, restricted, rng, values
 from ckptkit.state.table import Spread, TensorTable
 from ckptkit.state.walk import NAMESPACES, Path, leaves, show
-from ckptkit.tensors.memory import DTYPE_NAMES, INTEGERS_BY_SIZE, is_dense
+from ckptkit.tensors import accelerator
+from ckptkit.tensors.memory import DTYPE_NAMES, is_dense
 from ckptkit.tensors.sharded import is_dtensor, local_part
+from ckptkit.tensors.transfers import INTEGERS_BY_SIZE
 
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
@@ -127,8 +130,9 @@ class Encoder:
             node = self._shard(tensor, path)
         elif tensor.is_sparse:
             node = {"type": "sparse", "shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
-            node["indices"] = self._dense(tensor._indices(), (*path, "indices"))
-            node["values"] = self._tensor(tensor._values().detach(), (*path, "values"))
+            indices, elements = torch_private.sparse_parts(tensor)
+            node["indices"] = self._dense(indices, (*path, "indices"))
+            node["values"] = self._tensor(elements.detach(), (*path, "values"))
         elif tensor.dtype in DTYPE_NAMES:
             node = self._dense(tensor, path)
         else:
@@ -159,8 +163,8 @@ class Encoder:
         node: dict[str, Any] = {"type": "tensor", "name": self.table.add(tensor, path, shard_of)}
         if not tensor.is_contiguous() and is_dense(tensor.shape, tensor.stride()):
             node["stride"] = tensor.stride()
-        if not tensor.is_cpu:
-            node["device"] = str(tensor.device) if self._device_indices else tensor.device.type
+        if (device := accelerator.device_of(tensor)) is not accelerator.HOST:
+            node["device"] = str(device) if self._device_indices else device.type
         return node
 
     def _bytes(self, data: bytes | bytearray | memoryview, path: Path) -> Node:

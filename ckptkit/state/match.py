@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,26 +10,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ckptkit import torch_private
 from ckptkit.errors import StateMismatchError
 from ckptkit.state import loaders, rng
-from ckptkit.state.devices import Placer
 from ckptkit.state.objects import describe, plan_object
-from ckptkit.state.optimizers import ParameterNames, is_optimizer_state
+from ckptkit.state.optimizers import is_optimizer_state
+from ckptkit.state.parameter_names import ParameterNames
+from ckptkit.state.placement import Origins, Placer
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import NAMESPACES, SCALARS, SEQUENCES, Path, PerRank, SavedObject, is_stateful, leaves, show
+from ckptkit.tensors.memory import has_plain_storage
 from ckptkit.tensors.sharded import is_dtensor
 
 
 def match(
-    state: MutableMapping[str, Any], saved: Mapping[str, Any], placer: Placer, strict: bool, weights_entry: str | None
+    state: MutableMapping[str, Any], saved: Mapping[str, Any], origins: Origins, strict: bool, weights_entry: str | None
 ) -> Plan:
     """Plan how `state` becomes what was saved. Nothing is changed."""
-    matcher = _Matcher(Plan(strict), placer, ParameterNames(state), weights_entry)
+    plan = Plan(strict)
+    matcher = _Matcher(plan, Placer(plan, origins, state), ParameterNames(state), weights_entry)
     try:
         matcher.entries(state, saved, (), is_model=False)
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # saved data may have any form at all
         raise StateMismatchError(f"the checkpoint cannot be matched, and nothing was changed: {error!r}") from error
-    return matcher.plan
+    return plan
 
 
 def _is_anchor(value: Any) -> bool:
@@ -68,7 +73,10 @@ class _Matcher:
         for key, value in live.items():
             if key not in saved:
                 self.plan.missing(show((*path, key)))
-            elif (new := self._value(value, saved[key], (*path, key), fixed=is_model)) is not value:
+                continue
+            self.plan.claimed.add(show((*path, key)))
+            self._placer.entry = self._placer.entry if path else value
+            if (new := self._value(value, saved[key], (*path, key), fixed=is_model)) is not value:
                 changed[key] = new
         if changed and not isinstance(live, MutableMapping):
             self.plan.conflict(f"{show(path)} is read-only, so its values cannot be written back")
@@ -128,14 +136,13 @@ class _Matcher:
             if not is_lazy(live):
                 self.plan.conflict(f"{show(path)} was not yet initialised when it was saved")
             elif not is_lazy(saved):
-                self.plan.add(Stage.MODULES, path, lambda: _materialize(live, saved))
+                self.plan.add(Stage.MODULES, path, partial(_materialize, live, self._placer.on_host(saved)))
             return live
         if live.is_nested or saved.is_nested:
             return self._replace(live, saved, path)
         if live.shape != saved.shape and (fixed or not (any_shape or live.numel() == 0)):
             self.plan.misshapen(show(path), saved.shape, live.shape)
             return live
-        saved = self._placer.shard(saved, live, on_host=fixed) if is_dtensor(live) else saved
         alike = live.shape == saved.shape and live.layout == saved.layout and not live.is_meta
         if not fixed and not (alike and live.dtype == saved.dtype and _is_fillable(live)):
             return self._placer.place(saved, live)
@@ -144,14 +151,17 @@ class _Matcher:
         elif not self._may_fill(_memory_of(live), saved):
             if not fixed:
                 return self._placer.place(saved, live)
-            if not torch.equal(self._filled_from[_memory_of(live)], saved):
-                self.plan.conflict(
-                    f"{show(path)} is tied to another tensor here, and differs from it in the checkpoint"
-                )
+            first, second = self._placer.on_host([self._filled_from[_memory_of(live)], saved])
+            message = f"{show(path)} is tied to another tensor here, and differs from it in the checkpoint"
+            self.plan.require_equal(first, second, message)
         else:
             if live.dtype != saved.dtype:
                 self.plan.converted(show(path), saved.dtype, live.dtype)
-            self.plan.add(Stage.MODULES, path, lambda: _copy(live, saved))
+            if not self._placer.stream_into(live, saved):
+                values = (
+                    self._placer.shard(saved, live, on_host=True) if is_dtensor(live) else self._placer.on_host(saved)
+                )
+                self.plan.add(Stage.MODULES, path, lambda: _copy(live, values))
         return live
 
     def _generator(self, live: Any, saved: Any, path: Path) -> Any:
@@ -214,8 +224,8 @@ class _Matcher:
         """Sets, bytearrays and NumPy arrays. False if `live` is none of those, or can't take the value."""
         if isinstance(live, np.ndarray):
             fits = live.shape == saved.shape and live.dtype == saved.dtype and live.flags.writeable
-            if fits := fits and self._may_fill(id(live), saved):
-                self.plan.add(Stage.OTHERS, path, lambda: np.copyto(live, saved))
+            if (fits := fits and self._may_fill(id(live), saved)) and not self._placer.stream_into(live, saved):
+                self.plan.add(Stage.OTHERS, path, partial(np.copyto, live, self._placer.on_host(saved)))
             return bool(fits)
         if isinstance(live, set | bytearray) and self._may_fill(id(live), saved):
             self.plan.add(Stage.OTHERS, path, lambda: _refill(live, saved))
@@ -247,8 +257,8 @@ def _is_fillable(tensor: Tensor) -> bool:
 
 
 def _memory_of(tensor: Tensor) -> Any:
-    if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
-        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+    if has_plain_storage(tensor):
+        return torch_private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
     return id(tensor)
 
 

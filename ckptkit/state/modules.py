@@ -2,20 +2,24 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.formats.tree import Node
-from ckptkit.state.devices import Placer
 from ckptkit.state.encode import Encoder
+from ckptkit.state.placement import Placer
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.table import Spread
 from ckptkit.state.walk import Path, show
 from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
+from ckptkit.tensors import accelerator
+from ckptkit.tensors.memory import has_plain_storage
 from ckptkit.tensors.sharded import is_dtensor
 
 
@@ -68,20 +72,27 @@ def plan_module(
             plan.unexpected(f"{label}.{key}")
     incoming: Any = OrderedDict()
     tied: dict[Any, str] = {}
+    streaming = _Streaming(module, names)
     for key, saved_key in saved_keys.items():
         if saved_key not in saved:
             plan.missing(f"{label}.{saved_key}")
-        elif key.endswith("_extra_state"):
-            incoming[key] = placer.place(saved[saved_key], live[key], default=_device_of(names.owner(key)))
+            continue
+        here, value = live[key], saved[saved_key]
+        plan.claimed.add(f"{label}.{saved_key}")
+        if key.endswith("_extra_state"):
+            incoming[key] = placer.place(value, here, default=_device_of(names.owner(key)))
+            continue
+        _compare(plan, f"{label}.{saved_key}", here, value, _resizes_itself(names, key))
+        twin = tied.setdefault((address, here.shape, here.stride()), saved_key) if (address := _address(here)) else None
+        if twin is not None and saved[twin] is not value and _are_tensors(saved[twin], value):
+            message = f"{label}.{twin} and {label}.{saved_key} are tied here, and differ in the checkpoint"
+            plan.require_equal(placer.on_host(saved[twin]), placer.on_host(value), message)
+        if streaming.is_unobserved(key, here) and placer.stream_into(here, value):
+            incoming[key] = here  # already filled by then, and torch skips a copy of a tensor onto itself
+        elif is_dtensor(here) and isinstance(value, Tensor):
+            incoming[key] = placer.shard(value, here, on_host=True)
         else:
-            incoming[key] = saved[saved_key]
-            _compare(plan, f"{label}.{saved_key}", live[key], incoming[key], _resizes_itself(names, key))
-            if is_dtensor(live[key]):
-                incoming[key] = placer.shard(incoming[key], live[key], on_host=True)
-            elif address := _address(live[key]):
-                twin = tied.setdefault((address, live[key].shape, live[key].stride()), saved_key)
-                if not _same_values(saved[twin], saved[saved_key]):
-                    plan.conflict(f"{label}.{twin} and {label}.{saved_key} are tied here, and differ in the checkpoint")
+            incoming[key] = placer.on_host(value)
     metadata = getattr(saved, "_metadata", None)
     if metadata is None or not claimed <= set(map(names.key, live)):
         incoming._metadata = getattr(live, "_metadata", None)  # the keys fit, so no old layout needs converting
@@ -90,6 +101,35 @@ def plan_module(
         incoming._metadata = {prefix: metadata.get(names.prefix(prefix), prefixes[prefix]) for prefix in prefixes}
     leniency: dict[str, Any] = {} if len(incoming) == len(live) else {"strict": False}
     plan.add(Stage.MODULES, path, lambda: module.load_state_dict(incoming, **leniency))
+
+
+class _Streaming:
+    """Which of a module's tensors no loading code sees but torch's own plain copy. Those can be filled in place."""
+
+    def __init__(self, module: nn.Module, names: Unwrapped) -> None:
+        self._names = names
+        has_own_loader = getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+        self._observed = {""} if has_own_loader or torch.__future__.get_swap_module_params_on_conversion() else set()
+        for prefix, child in module.named_modules(remove_duplicate=False):
+            # FSDP's and activation checkpointing's hooks only reshard, or rename keys.
+            modules = (getattr(each, "__module__", None) or "" for each in torch_private.module_loaders(child))
+            if not all(name.startswith("torch.distributed.") for name in modules):
+                self._observed.add(names.prefix(prefix))
+
+    def is_unobserved(self, key: str, value: Any) -> bool:
+        """Also false if `value`, from state_dict(), is a copy and not the module's own memory."""
+        owner, name = self._names.owner(key), key.rpartition(".")[2]
+        prefixes = accumulate(self._names.key(key).split(".")[:-1], "{}.{}".format)
+        if owner is None or (self._observed and not self._observed.isdisjoint(["", *prefixes])):
+            return False
+        own = torch_private.own_parameters(owner).get(name, torch_private.own_buffers(owner).get(name))
+        if is_dtensor(own) and is_dtensor(value):
+            own, value = torch_private.local_tensor(own), torch_private.local_tensor(value)
+        return has_plain_storage(own) and has_plain_storage(value) and _view_of(own) == _view_of(value)
+
+
+def _view_of(tensor: Tensor) -> Any:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _guess_wrapped_keys(plain_keys: dict[str, str], saved: Mapping[str, Any]) -> dict[str, str] | None:
@@ -120,23 +160,21 @@ def _compare(plan: Plan, label: str, live: Any, saved: Any, any_shape: bool) -> 
 def _resizes_itself(names: Unwrapped, key: str) -> bool:
     """Observers and the like fit their buffers to what they are given, in loading code of their own."""
     owner = names.owner(key)
-    if owner is None or key.rpartition(".")[2] in owner._parameters:
+    if owner is None or key.rpartition(".")[2] in torch_private.own_parameters(owner):
         return False
-    has_own_loader = not type(owner)._load_from_state_dict.__module__.startswith("torch.nn.")
-    return has_own_loader or bool(owner._load_state_dict_pre_hooks)
+    modules = (getattr(each, "__module__", None) or "" for each in torch_private.module_loaders(owner))
+    return not all(name.startswith("torch.nn.modules.") and name != "torch.nn.modules.lazy" for name in modules)
 
 
-def _same_values(first: Any, second: Any) -> bool:
-    if first is second or not (_address(first) and _address(second)):
-        return True
-    return first.dtype == second.dtype and torch.equal(first, second)
+def _are_tensors(*values: Any) -> bool:
+    return all(type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided for each in values)
 
 
 def _address(value: Any) -> int:
-    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_nested
-    return int(value.data_ptr()) if is_plain and value.numel() else 0
+    return int(value.data_ptr()) if has_plain_storage(value) and value.numel() else 0
 
 
 def _device_of(module: nn.Module | None) -> torch.device | None:
     first = None if module is None else next(module.parameters(), None)
-    return None if first is None or first.is_cpu else first.device
+    device = accelerator.HOST if first is None else accelerator.device_of(first)
+    return None if device is accelerator.HOST else device

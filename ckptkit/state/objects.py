@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ckptkit.state import loaders, modules, optimizers, parallelism
-from ckptkit.state.devices import Placer
+from ckptkit.state.optimizer_matching import plan_optimizer
+from ckptkit.state.parameter_names import ParameterNames
+from ckptkit.state.placement import Placer
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import Path, SavedObject, leaves, show
 
 
-def plan_object(
-    plan: Plan, placer: Placer, names: optimizers.ParameterNames, live: Any, saved: Any, path: Path
-) -> None:
+def plan_object(plan: Plan, placer: Placer, names: ParameterNames, live: Any, saved: Any, path: Path) -> None:
     state, about = (saved.state, saved.about) if isinstance(saved, SavedObject) else (saved, {})
     kind = about.get("kind")
     parallelism.refuse_unsupported(live, path)
@@ -28,12 +28,12 @@ def plan_object(
         else:
             plan.conflict(f"{show(path)} is a module here, and {describe(saved)} in the checkpoint")
     elif isinstance(live, Optimizer) and optimizers.is_optimizer_state(state):
-        optimizers.plan_optimizer(plan, placer, live, state, about, path, names)
+        plan_optimizer(plan, placer, live, state, about, path, names)
     elif _is_another_kind(live, state, about):
         plan.conflict(f"{show(path)} is a {type(live).__name__} here, and {describe(saved)} in the checkpoint")
     else:
-        if any(isinstance(leaf, Tensor) for _, leaf in leaves(state)):
-            state = placer.place(state, _present_state(live))
+        has_tensors = any(isinstance(leaf, Tensor) for _, leaf in leaves(state))
+        state = placer.place(state, _present_state(live) if has_tensors else None)
         plan.add(Stage.OTHERS, path, lambda: loaders.load_into(live, state))
 
 

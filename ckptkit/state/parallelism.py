@@ -6,15 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.state.walk import Path, show
+from ckptkit.libraries import is_instance
+from ckptkit.state.walk import Path, PerRank, leaves, show
+from ckptkit.tensors.sharded import is_dtensor
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
 
 
 def is_possible() -> bool:
@@ -23,34 +21,57 @@ def is_possible() -> bool:
 
 
 def is_zero(optimizer: Any) -> bool:
-    return _is_instance(optimizer, _ZERO, "ZeroRedundancyOptimizer")
+    return is_instance(optimizer, _ZERO, "ZeroRedundancyOptimizer")
+
+
+def local_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that keeps this rank's state. ZeRO has one inside."""
+    inner: Optimizer = getattr(optimizer, "optim", optimizer) if is_zero(optimizer) else optimizer
+    return inner
 
 
 def is_old_shard(value: Any) -> bool:
-    return _is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+    return is_instance(value, *torch_private.SHARDED_TENSOR)
+
+
+def has_dtensors(value: Any) -> bool:
+    """Whether an entry of a state holds DTensors, directly or as parameters."""
+    for _, leaf in leaves(value):
+        tensors = leaf.parameters() if isinstance(leaf, nn.Module) else [leaf]
+        if isinstance(leaf, Optimizer):
+            tensors = [parameter for group in leaf.param_groups for parameter in group["params"]]
+        if any(map(is_dtensor, tensors)):
+            return True
+    return False
+
+
+def is_divided(value: Any) -> bool:
+    """Whether other ranks hold parts of this entry of a state."""
+    found = (leaf for _, leaf in leaves(value, enter_markers=False))
+    return any(isinstance(leaf, PerRank) or is_zero(leaf) for leaf in found) or has_dtensors(value)
 
 
 def refuse_unsupported(value: Any, path: Path) -> None:
     """Before `state_dict()` is called, which for FSDP1 is a collective."""
     fsdp1 = ("torch.distributed.fsdp", "FullyShardedDataParallel")
     if isinstance(value, nn.Module):
-        is_fsdp1 = fsdp1[0] in sys.modules and any(_is_instance(each, *fsdp1) for each in value.modules())
+        is_fsdp1 = fsdp1[0] in sys.modules and any(is_instance(each, *fsdp1) for each in value.modules())
     else:
         groups = value.param_groups if isinstance(value, Optimizer) else []
         parameters = (parameter for group in groups for parameter in group["params"])
-        is_fsdp1 = any(hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened") for each in parameters)
+        is_fsdp1 = any(map(torch_private.is_flat_parameter, parameters))
     if is_fsdp1:
         raise UnsupportedStateError(
             f"{show(path)} uses FullyShardedDataParallel (FSDP1), whose flat shards cannot be placed. Move to "
             "torch.distributed.fsdp.fully_shard, or gather a full state dict and save that."
         )
-    if is_zero(value) and value._overlap_with_ddp:
+    if is_zero(value) and torch_private.overlaps_with_ddp(value):
         raise UnsupportedStateError(f"{show(path)} hides its state in DDP's hooks: pass overlap_with_ddp=False")
 
 
-def settle(module: nn.Module) -> None:
-    """After a forward pass in eval mode, FSDP2 shows gathered parameters that no optimizer knows."""
-    if any(_is_instance(each, "torch.distributed.fsdp", "FSDPModule") for each in module.modules()):
+def reshard(module: nn.Module) -> None:
+    """Make FSDP2 show its shards. After a forward pass in eval mode, it shows parameters that no optimizer knows."""
+    if any(is_instance(each, "torch.distributed.fsdp", "FSDPModule") for each in module.modules()):
         module.state_dict()
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ckptkit.errors import StateMismatchError, abbreviate
 from ckptkit.state.walk import Path, show
+from ckptkit.tensors.read import Request
 
 
 class Stage(IntEnum):
@@ -29,6 +30,14 @@ class Plan:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.notes: list[str] = []
+        self.fresh: list[Request] = []
+        """New tensors, which are filled while the checkpoint is checked."""
+        self.in_place: list[Request] = []
+        """Live tensors, which are filled in a second pass once all ranks have agreed."""
+        self.claimed: set[str] = set()
+        """The labels of the saved keys and entries that have a place in the state."""
+        self.lacks_anything = False
+        self._comparisons: list[tuple[Any, Any, str]] = []
         self._actions: list[_Action] = []
         self._findings: dict[str, list[str]] = {"missing": [], "unexpected": [], "misshapen": [], "different": []}
         self._left_alone: list[str] = []
@@ -39,15 +48,16 @@ class Plan:
         self._actions.append(_Action(stage, path, run))
 
     def missing(self, what: str) -> None:
-        """The target has it and the checkpoint does not."""
+        """Note something that the state has and the checkpoint lacks."""
+        self.lacks_anything = True
         (self._findings["missing"] if self.strict else self._left_alone).append(what)
 
     def unexpected(self, what: str) -> None:
-        """The checkpoint has it, inside an object that does not."""
+        """Note a saved key that the live object lacks."""
         (self._findings["unexpected"] if self.strict else self._unclaimed).append(what)
 
     def unclaimed(self, what: str) -> None:
-        """A whole entry that the caller did not ask for."""
+        """Note a whole entry that the caller did not ask for."""
         self._unclaimed.append(what)
 
     def misshapen(self, what: str, saved: Any, live: Any) -> None:
@@ -59,13 +69,37 @@ class Plan:
     def converted(self, what: str, saved: torch.dtype, live: torch.dtype) -> None:
         self._converted.append(f"{what} ({saved} to {live})")
 
-    def check(self, source: str) -> None:
-        """Raise if the checkpoint does not fit."""
+    def require_equal(self, first: Any, second: Any, otherwise: str) -> None:
+        """Note a conflict if two new tensors turn out to differ once they are filled."""
+        self._comparisons.append((first, second, otherwise))
+
+    def compare_values(self) -> None:
+        for first, second, otherwise in self._comparisons:
+            if first.dtype != second.dtype or not torch.equal(first, second):
+                self.conflict(otherwise)
+
+    @property
+    def has_findings(self) -> bool:
+        """Whether the restore is sure to be refused. Another rank may yet excuse an unexpected key."""
+        return bool(self._findings["missing"] or self._findings["misshapen"] or self._findings["different"])
+
+    @property
+    def left_over(self) -> list[str]:
+        return self._findings["unexpected"] + self._unclaimed
+
+    def excuse(self, labels: set[str]) -> None:
+        """Forget the left-over keys that another rank takes."""
+        for found in (self._findings["unexpected"], self._unclaimed):
+            found[:] = [label for label in found if label not in labels]
+
+    def check(self, source: str, advice: str, advice_on_shapes: str = "") -> None:
+        """Raise if the checkpoint does not fit. `advice` is for a difference in the keys alone."""
         lines = [f"\n  {kind}: {abbreviate(found, 12, '; ')}" for kind, found in self._findings.items() if found]
         if lines:
-            lenient_would_do = not (self._findings["misshapen"] or self._findings["different"])
-            advice = "\nPass strict=False to restore the parts that match." if lenient_would_do else ""
-            raise StateMismatchError(f"{source} does not fit, and nothing was changed:{''.join(lines)}{advice}")
+            advice = advice_on_shapes if self._findings["misshapen"] else "" if self._findings["different"] else advice
+            raise StateMismatchError(
+                f"{source} does not fit, and nothing was changed:{''.join(lines)}\n{advice}".strip()
+            )
 
     def warnings(self, source: str, *, conversions: bool = True) -> list[str]:
         lists = {

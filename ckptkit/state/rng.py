@@ -4,12 +4,13 @@ import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+
+from ckptkit import torch_private
 
 GENERATOR_KINDS: dict[type, str] = {
     torch.Generator: "torch",
@@ -59,8 +60,14 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def rebuild(kind: str, state: Any) -> Any:
+    """The generator with this state. None if it belongs to a kind of device that this machine lacks."""
     generator: Any
     if kind == "torch":
+        device = torch.device(state["device"])
+        if device.type != "cpu" and (device.index or 0) >= torch.get_device_module(device).device_count():
+            if not torch.get_device_module(device).device_count():
+                return None
+            state = {**state, "device": device.type}
         generator = torch.Generator(state["device"])
     elif kind == "python":
         generator = random.Random(0)
@@ -103,14 +110,6 @@ def branch(generator: Any, salt: str) -> None:
     reseed(generator, seed_from(state_of(generator), salt))
 
 
-def branch_globals(saved: dict[str, Any], salt: str) -> None:
-    """The same for all the global generators, from their saved states."""
-    seed = seed_from([saved["python"], saved["numpy"], saved["torch"]], salt)
-    random.seed(seed)
-    np.random.seed(divmod(seed, 2**32))
-    torch.manual_seed(seed)  # for accelerators too, deferred until they are first used
-
-
 def seed_from(state: Any, salt: str) -> int:
     text = json.dumps([salt, state], default=lambda array: array.tolist())
     return xxhash.xxh3_64_intdigest(text.encode())
@@ -135,33 +134,71 @@ def capture_globals() -> dict[str, Any]:
     return states
 
 
+def accelerator_seed(states: dict[str, Any]) -> str | None:
+    """A digest of the current device's generator, from `capture_globals`. None if no accelerator is in use."""
+    for kind in sorted(states.keys() & {"cuda", "xpu"}):
+        return str(seed_from(states[kind]["states"][states[kind]["current"]], kind))
+    return None
+
+
 def plan_globals(saved: dict[str, Any], note: Callable[[str], None]) -> Callable[[], None]:
     """What sets the global generators. Whatever can't be set is noted now."""
-    setters: list[Callable[[], None]] = [
-        lambda: random.setstate(saved["python"]),
-        lambda: np.random.set_state(saved["numpy"]),
-        lambda: torch.set_rng_state(saved["torch"]),
-    ]
-    for kind in sorted(saved.keys() & {"cuda", "xpu", "mps"}):
-        if getattr(torch, kind).device_count():
-            setters.append(partial(_set_accelerator, kind, saved[kind]))
-        else:
-            note(f"the random state of {kind} was not restored: there is no such device here")
+    kinds = _accelerators_here(saved, note)
 
     def apply() -> None:
-        for setter in setters:
-            setter()
+        random.setstate(saved["python"])
+        np.random.set_state(saved["numpy"])
+        torch.set_rng_state(saved["torch"])
+        for kind in kinds:
+            _set_accelerator(kind, saved[kind], everywhere=False)
 
     return apply
 
 
-def _set_accelerator(kind: str, saved: Any) -> None:
+def plan_resized_globals(
+    saved: dict[str, Any], note: Callable[[str], None], salt: str | None, *, in_common: bool
+) -> Callable[[], None]:
+    """`plan_globals` on another number of ranks. With a salt, this rank gets new streams that depend on it.
+
+    in_common: whether the accelerator's generator stays the same on all ranks even so.
+    """
+    if salt is None:
+        return plan_globals(saved, note)
+    kinds = _accelerators_here(saved, note) if in_common else []
+
+    def apply() -> None:
+        seed = seed_from([saved["python"], saved["numpy"], saved["torch"]], salt)
+        random.seed(seed)
+        np.random.seed(divmod(seed, 2**32))
+        torch.manual_seed(seed)  # for accelerators too, deferred until they are first used
+        for kind in kinds:
+            _set_accelerator(kind, saved[kind], everywhere=True)
+
+    return apply
+
+
+def _accelerators_here(saved: dict[str, Any], note: Callable[[str], None]) -> list[str]:
+    kinds = sorted(saved.keys() & {"cuda", "xpu", "mps"})
+    for kind in [kind for kind in kinds if not getattr(torch, kind).device_count()]:
+        note(f"the random state of {kind} was not restored: there is no such device here")
+        kinds.remove(kind)
+    return kinds
+
+
+def _set_accelerator(kind: str, saved: Any, *, everywhere: bool) -> None:
+    """With `everywhere`, every device gets the state of the one that was current."""
     module = getattr(torch, kind)
     if kind == "mps":
         module.set_rng_state(saved)
         return
-    # With an explicit index, torch defers this until the device is first used.
-    for index, state in enumerate(saved["states"][: module.device_count()]):
-        module.set_rng_state(state, index)
+    current = saved["states"][saved["current"]]
+
+    def set_states() -> None:
+        for index, generator in enumerate(module.default_generators):
+            if everywhere or index < len(saved["states"]):
+                generator.set_state(current if everywhere else saved["states"][index])
+
+    # It takes the place of a seed that waits for the device's first use, which torch would otherwise apply last.
+    torch_private.defer_as_seed(module, set_states)
     if module.is_initialized():  # the run may have moved to another of the devices
-        module.set_rng_state(saved["states"][saved["current"]], module.current_device())
+        module.set_rng_state(current, module.current_device())

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ckptkit import torch_private
 from ckptkit.formats.safetensors import METADATA_KEY
 from ckptkit.formats.shards import Box
 from ckptkit.state.walk import Path
@@ -15,7 +16,7 @@ class Spread(IntEnum):
     """How a tensor relates to its namesakes on other ranks. A tensor met twice takes the higher."""
 
     UNKNOWN = 0  # compared in full, and kept for each rank where it differs
-    BUFFER = 1  # rank 0's stands for all, as in DDP
+    BUFFER = 1  # the same, but rank 0's stands for all on another number of ranks
     REPLICATED = 2  # must be the same everywhere
     PER_RANK = 3
     SHARD = 4
@@ -28,7 +29,7 @@ class TensorEntry:
     in_weights: bool
     spread: Spread
     scan_for_nan: bool
-    """Whether NaN in it makes the checkpoint no way back."""
+    """If this tensor holds NaN, the checkpoint is flagged and a resume skips it."""
     shard_of: tuple[tuple[int, ...], Box | None] | None = None
     """For a shard: the shape of the whole, and this rank's box if it has one."""
 
@@ -48,7 +49,7 @@ class TensorTable:
             shard_of = tuple(tensor.shape), Box.whole(tensor.shape) if tensor.numel() else None
         spread = Spread.SHARD if shard_of else self.spread
         # Tied tensors are the same view of the same storage. `listed` keeps each storage alive.
-        view = (tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride())
+        view = (torch_private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())
         key = (*view, tensor.dtype, tensor.is_conj(), tensor.is_neg(), shard_of)
         if (name := self._names_by_view.get(key)) is None:
             name = self._names_by_view[key] = self._unused_name(path)

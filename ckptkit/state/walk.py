@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
+
 from ckptkit.formats.tree import MAX_DEPTH
 
 Path = tuple[Any, ...]
@@ -57,14 +59,16 @@ def children(value: Any) -> Mapping[Any, Any] | None:
     return dict(enumerate(value)) if isinstance(value, SEQUENCES) else None
 
 
-def leaves(value: Any, path: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(
+    value: Any, path: Path = (), ancestors: tuple[int, ...] = (), *, enter_markers: bool = True
+) -> Iterator[tuple[Path, Any]]:
     """Everything in `value` but containers and plain scalars. A stateful object is not entered."""
-    value = value.obj if isinstance(value, PerRank) else value
-    contents = None if is_stateful(value) else children(value)
+    value = value.obj if enter_markers and isinstance(value, PerRank) else value
+    contents = None if isinstance(value, Tensor) or is_stateful(value) else children(value)
     if contents is None:
         yield path, value
     elif len(path) <= MAX_DEPTH and id(value) not in ancestors:
         ancestors = (*ancestors, id(value))
         for key, child in contents.items():
             if type(child) not in SCALARS:
-                yield from leaves(child, (*path, key), ancestors)
+                yield from leaves(child, (*path, key), ancestors, enter_markers=enter_markers)

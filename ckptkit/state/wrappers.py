@@ -1,16 +1,18 @@
 """A module's keys as they would be without DataParallel, DDP, compile and activation checkpointing."""
 
-import sys
 from collections.abc import Iterator
 
 from torch import nn
 
-# Looked up, not imported: nothing can be an instance of a class whose module was never loaded.
+from ckptkit import torch_private
+from ckptkit.libraries import loaded_class
+from ckptkit.torch_private import child_modules, own_parameters
+
 _WRAPPERS = (
     ("torch.nn.parallel", "DataParallel", "module"),
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+    torch_private.COMPILED_MODULE,
+    torch_private.CHECKPOINTED_MODULE,
 )
 _WRAPPER_NAMES = {child for _, _, child in _WRAPPERS}
 
@@ -34,10 +36,13 @@ class Unwrapped:
 
     def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._wrappers = [
-            (getattr(sys.modules[module], name), child) for module, name, child in _WRAPPERS if module in sys.modules
-        ]
+        self._wrappers = [(kind, child) for *name, child in _WRAPPERS if (kind := loaded_class(*name))]
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", root)}
+
+    @property
+    def inner(self) -> nn.Module:
+        """The module inside the outermost wrappers."""
+        return self.owner("") or self._root
 
     def prefix(self, prefix: str) -> str:
         """For a submodule's path, as in `_metadata`."""
@@ -51,13 +56,13 @@ class Unwrapped:
     def owner(self, key: str) -> nn.Module | None:
         module = self._follow(key.rpartition(".")[0])[1]
         while module is not None and (child := self._wrapped_child(module)):
-            module = module._modules[child]
+            module = child_modules(module)[child]
         return module
 
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Under every name that each has."""
         for prefix, module in self._root.named_modules(remove_duplicate=False):
-            for name, parameter in module._parameters.items():
+            for name, parameter in own_parameters(module).items():
                 if parameter is not None:
                     yield self.key(f"{prefix}.{name}" if prefix else name), parameter
 
@@ -71,8 +76,8 @@ class Unwrapped:
             child = None
             # Some wrappers hide their own name from state_dict(); step through those.
             while module is not None and (child := self._wrapped_child(module)) not in (None, name):
-                module = module._modules[child or ""]
+                module = child_modules(module)[child or ""]
             if child != name:
                 plain = f"{plain}.{name}" if plain else name
-            self._prefixes[prefix] = plain, None if module is None else module._modules.get(name)
+            self._prefixes[prefix] = plain, None if module is None else child_modules(module).get(name)
         return self._prefixes[prefix]

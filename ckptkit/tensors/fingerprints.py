@@ -1,4 +1,4 @@
-"""Telling whether ranks hold the same tensor, without sending it."""
+"""Short digests of tensors, to tell whether two ranks, or two moments, have the same one."""
 
 from collections.abc import Mapping
 
@@ -7,54 +7,52 @@ import xxhash
 from torch import Tensor
 
 from ckptkit.storage import BLOCK_SIZE
-from ckptkit.storage.parallel import for_each
-from ckptkit.tensors.memory import INTEGERS_BY_SIZE, TensorBytes, synchronize
-
-_SAMPLES = 1024
-
-
-def of_shape(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{tuple(tensor.shape)}"
+from ckptkit.storage.parallel import THREADS, for_each
+from ckptkit.tensors.memory import bytes_of, gather_bytes, is_flat_on_host
+from ckptkit.tensors.transfers import Transfers, sample
 
 
 def sampled(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """From evenly spaced elements: enough to see that two models were initialised or trained apart."""
+    """Digests of evenly spaced elements: enough to see that two models were initialised or trained apart."""
     by_device: dict[torch.device, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        by_device.setdefault(tensor.device, {})[name] = _sample(tensor)
-    fingerprints = {}
+        by_device.setdefault(tensor.device, {})[name] = sample(tensor)
+    digests = {}
     for samples in by_device.values():
         data, start = torch.cat(list(samples.values())).cpu().numpy().data, 0  # one transfer for each device
-        for name, sample in samples.items():
-            end = start + len(sample)
-            fingerprints[name] = xxhash.xxh3_64_hexdigest(of_shape(tensors[name]).encode() + data[start:end])
+        for name, elements in samples.items():
+            end = start + len(elements)
+            digests[name] = _with_shape(tensors[name], xxhash.xxh3_64_hexdigest(data[start:end]))
             start = end
-    return fingerprints
+    return digests
 
 
 def complete(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """From every byte."""
-    fingerprints = {}
+    """Digests of every byte, and of the shape."""
+    return {name: _with_shape(tensors[name], digest) for name, digest in checksums(tensors).items()}
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """The XXH3-64 of each tensor's bytes in row-major order."""
+    found = dict.fromkeys(tensors, "")
 
     def digest(name: str, buffer: memoryview) -> None:
-        tensor = tensors[name]
-        hasher, source = xxhash.xxh3_128(of_shape(tensor).encode()), TensorBytes(tensor)
+        tensor, hasher = tensors[name], xxhash.xxh3_64()
+        if tensor.nbytes and is_flat_on_host(tensor):
+            found[name] = xxhash.xxh3_64_hexdigest(bytes_of(tensor))
+            return
         for start in range(0, tensor.nbytes, BLOCK_SIZE):
             block = buffer[: tensor.nbytes - start]
-            source.copy_to(block, start)
+            transfers.copy(gather_bytes(tensor, start, block))
             hasher.update(block)
-        fingerprints[name] = hasher.hexdigest()
+        found[name] = hasher.hexdigest()
 
-    synchronize(tensors.values())
-    for_each(list(tensors), digest, min(BLOCK_SIZE, max((tensor.nbytes for tensor in tensors.values()), default=0)))
-    return fingerprints
+    largest_first = sorted(tensors, key=lambda name: -tensors[name].nbytes)
+    to_gather = max((tensor.nbytes for tensor in tensors.values() if not is_flat_on_host(tensor)), default=0)
+    with Transfers(tensors.values(), "from") as transfers:
+        for_each(largest_first, digest, min(BLOCK_SIZE, to_gather), transfers.threads(THREADS), transfers.new_buffer)
+    return found
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    bits = tensor.detach().resolve_conj().resolve_neg().view(INTEGERS_BY_SIZE[tensor.itemsize])
-    step = bits.numel() // _SAMPLES | 1  # odd, so that it does not stay in one column
-    if bits.is_contiguous():
-        sample = bits.view(-1)[::step]
-    else:
-        sample = bits.take(torch.arange(0, bits.numel(), step, device=bits.device))
-    return sample.new_empty(len(sample)).copy_(sample).view(torch.uint8)
+def _with_shape(tensor: Tensor, digest: str) -> str:
+    return xxhash.xxh3_64_hexdigest(f"{tensor.dtype}{tuple(tensor.shape)}{digest}".encode())

@@ -3,15 +3,18 @@
 import ctypes
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckptkit.errors import CheckpointError
 from ckptkit.formats.shards import Box
 from ckptkit.storage import system
-from ckptkit.tensors import cuda
+from ckptkit.tensors import accelerator
+from ckptkit.tensors.accelerator import HOST
+from ckptkit.tensors.transfers import Pair
 
 DTYPES = {
     "F64": torch.float64,
@@ -34,22 +37,35 @@ DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 if sys.byteorder != "little":
     raise CheckpointError("safetensors files are little-endian, and ckptkit does not convert them")
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None = None) -> Tensor:
-    """A CPU tensor with storage of its own, so that an optimizer may adopt it and the rest be freed."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < system.HUGE_PAGE:
-        if stride is None:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        return torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
-    # Not from malloc: it touches each allocation's first page, which costs the huge page around it.
-    storage = torch.frombuffer(system.aligned_buffer(size), dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, stride or ())
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None = None, device: torch.device = HOST
+) -> Tensor:
+    """A tensor with ordinary storage of its own, so that an optimizer may adopt it and the rest be freed."""
+    tensor = accelerator.empty(shape, stride, dtype, device)
+    if device == HOST and tensor.nbytes >= system.HUGE_PAGE:
+        system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def has_plain_storage(value: object) -> TypeGuard[Tensor]:
+    """Whether a value is an ordinary tensor: strided elements in a storage with an address."""
+    if type(value) not in (Tensor, nn.Parameter):
+        return False
+    assert isinstance(value, Tensor)
+    is_special = value.layout is not torch.strided or value.is_nested or value.is_quantized
+    return not is_special and (value.is_cpu or value.device.type not in ("meta", "lazy", "xla"))
+
+
+def is_flat_on_host(tensor: Tensor) -> bool:
+    """Whether the tensor's memory is its bytes in row-major order, and can be reached by address."""
+    return (
+        accelerator.device_of(tensor) is HOST and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    )
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -67,81 +83,56 @@ def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
     return True
 
 
-def synchronize(tensors: Iterable[Tensor]) -> None:
-    """Finish queued kernels: other threads copy on another stream than the caller's."""
-    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        if device.type in ("cuda", "xpu"):
-            getattr(torch, device.type).synchronize(device)
-
-
-class TensorBytes:
-    """Copies ranges of a tensor's bytes to and from a buffer, which is `start` bytes into the tensor."""
-
-    __slots__ = ("_address", "tensor")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        is_flat = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+def gather_bytes(tensor: Tensor, start: int, buffer: memoryview) -> list[Pair]:
+    """Fill a buffer with a tensor's bytes from `start` on. Returns the copies that remain for `Transfers`."""
+    if is_flat_on_host(tensor):
         # By address, since Tensor.numpy() would leave the storage unable to resize for good.
-        self._address = tensor.data_ptr() if is_flat else 0
-
-    def copy_to(self, buffer: memoryview, start: int) -> None:
-        if self._address:
-            ctypes.memmove(system.address_of(buffer), self._address + start, len(buffer))
-        elif cuda.is_cuda(self.tensor):
-            with cuda.side_stream(self.tensor.device):
-                for part, buffered in self._pairs(buffer, start):
-                    buffered.copy_(part.resolve_conj().resolve_neg().contiguous(), non_blocking=True)
-        else:
-            for part, buffered in self._pairs(buffer, start):
-                buffered.copy_(part.cpu())  # not every backend copies across
-
-    def copy_from(self, buffer: memoryview, start: int) -> None:
-        if self._address:
-            ctypes.memmove(self._address + start, system.address_of(buffer), len(buffer))
-        else:
-            for part, buffered in self._pairs(buffer, start):
-                part.copy_(buffered)
-
-    def _pairs(self, buffer: memoryview, start: int) -> Iterator[tuple[Tensor, Tensor]]:
-        tensor, whole = self.tensor.detach(), Box.whole(self.tensor.shape)
-        for box, buffered in _as_boxes(buffer, start, tensor.dtype, whole):
-            yield tensor[box.within(whole)], buffered
+        ctypes.memmove(system.address_of(buffer), tensor.data_ptr() + start, len(buffer))
+        return []
+    whole, detached = Box.whole(tensor.shape), tensor.detach()
+    return [(buffered, detached[box.within(whole)]) for box, buffered in _as_boxes(buffer, start, tensor.dtype, whole)]
 
 
 class Window:
     """Where the bytes of a stored `piece` go, in a tensor that holds the `wanted` box of the same whole.
 
-    Only the piece's bytes from `start` to `end` matter. The boxes must overlap.
+    Only the piece's bytes from `start` to `end` matter. The boxes must overlap. `dtype` is the piece's.
     """
 
-    def __init__(self, tensor: Tensor, wanted: Box, piece: Box) -> None:
-        self._tensor, self._wanted, self._piece = tensor, wanted, piece
-        self._rows: TensorBytes | None = None
-        if wanted == piece:
-            self.start, self.end, self._rows = 0, tensor.nbytes, TensorBytes(tensor)
-            return
-        overlap = wanted.overlap(piece)
-        assert overlap is not None
-        first = last = 0
-        for index, length in zip(overlap.within(piece), piece.size, strict=True):
-            first, last = first * length + index.start, last * length + index.stop - 1
-        self.start, self.end = first * tensor.itemsize, (last + 1) * tensor.itemsize
-        if overlap.size[1:] == piece.size[1:]:  # whole rows, so one run of bytes
-            self._rows = TensorBytes(tensor[overlap.within(wanted)])
+    __slots__ = ("_dtype", "_piece", "_wanted", "address", "end", "start", "tensor")
 
-    def copy_from(self, buffer: memoryview, start: int) -> None:
-        """Take what is wanted from a buffer that is `start` bytes into the piece."""
+    def __init__(self, tensor: Tensor, wanted: Box, piece: Box, dtype: torch.dtype) -> None:
+        self.tensor, self._wanted, self._piece, self._dtype = tensor, wanted, piece, dtype
+        self.start, self.end, offset = 0, tensor.numel() * dtype.itemsize, 0
+        is_one_run = wanted == piece
+        if not is_one_run:
+            overlap = wanted.overlap(piece)
+            assert overlap is not None
+            first = last = 0
+            for index, length in zip(overlap.within(piece), piece.size, strict=True):
+                first, last = first * length + index.start, last * length + index.stop - 1
+            self.start, self.end = first * dtype.itemsize, (last + 1) * dtype.itemsize
+            is_one_run = overlap.size[1:] == piece.size[1:] == wanted.size[1:]  # whole rows on both sides
+            offset = (overlap.offset[0] - wanted.offset[0]) * math.prod(wanted.size[1:]) * dtype.itemsize
+        is_direct = is_one_run and tensor.dtype == dtype and is_flat_on_host(tensor)
+        self.address = tensor.data_ptr() + offset if is_direct else 0
+        """Where the byte at `start` goes, if the rest follow it there. Otherwise 0."""
+
+    def take(self, buffer: memoryview, start: int) -> list[Pair]:
+        """Take what is wanted from a buffer that is `start` bytes into the piece. Returns the copies that remain."""
         first, end = max(start, self.start), min(start + len(buffer), self.end)
         if first >= end:
-            return
+            return []
         buffer = buffer[first - start : end - start]
-        if self._rows is not None:
-            self._rows.copy_from(buffer, first - self.start)
-            return
-        for box, buffered in _as_boxes(buffer, first, self._tensor.dtype, self._piece):
-            if overlap := box.overlap(self._wanted):
-                self._tensor[overlap.within(self._wanted)].copy_(buffered[overlap.within(box)])
+        if self.address:
+            ctypes.memmove(self.address + first - self.start, system.address_of(buffer), len(buffer))
+            return []
+        target, wanted = self.tensor.detach(), self._wanted
+        return [
+            (target[overlap.within(wanted)], buffered[overlap.within(box)])
+            for box, buffered in _as_boxes(buffer, first, self._dtype, self._piece)
+            if (overlap := box.overlap(wanted))
+        ]
 
 
 def _as_boxes(buffer: memoryview, start: int, dtype: torch.dtype, whole: Box) -> Iterator[tuple[Box, Tensor]]:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.formats.shards import Box
+from ckptkit.libraries import is_instance
 
 
 def is_dtensor(value: Any) -> bool:
-    # Looked up, since the import takes a second and nothing can be a DTensor before it.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 def local_box(like: Any, shape: Sequence[int] | None = None) -> Box | None:
@@ -65,7 +65,7 @@ def from_local(local: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
 def host_twin(local: Tensor, like: Any) -> Tensor:
     """A DTensor of `like`'s shape and layout whose part stays on the CPU. `from_local` would move it."""
     twin: Any = torch.empty_like(like.detach(), dtype=local.dtype, device="cpu", memory_format=torch.contiguous_format)
-    twin._local_tensor = local
+    torch_private.set_local_tensor(twin, local)
     return twin  # type: ignore[no-any-return]
 
 
@@ -85,7 +85,7 @@ def _cutting_order(mesh: Any, placements: list[Any]) -> list[int]:
         kind = type(placement).__name__
         if kind == "Shard":
             plain.append(axis)
-        elif kind == "_StridedShard":
+        elif kind == torch_private.STRIDED_SHARD:
             strided.append(axis)
         elif kind != "Replicate":
             raise UnsupportedStateError(f"it is placed as {placement!r}; redistribute it to Shard or Replicate")

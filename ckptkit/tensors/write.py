@@ -9,25 +9,24 @@ from ckptkit.formats import checksums, safetensors
 from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage
 from ckptkit.storage.parallel import for_each
-from ckptkit.tensors import cuda
-from ckptkit.tensors.memory import DTYPE_NAMES, TensorBytes, synchronize
+from ckptkit.tensors.memory import DTYPE_NAMES, gather_bytes
 from ckptkit.tensors.nan import has_nan
+from ckptkit.tensors.transfers import Pair, Transfers
 
 
 class TensorFile:
-    """A file that is laid out and ready to be written. `watched` tensors are scanned for NaN."""
+    """A file that is laid out and ready to be written. `to_scan` tensors are scanned for NaN."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], watched: Container[str], metadata: dict[str, str]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], to_scan: Container[str], metadata: dict[str, str]) -> None:
         self.tensors = tensors
         self.with_nan: set[str] = set()
-        self._watched = watched
+        self._to_scan = to_scan
         described = ((name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items())
         self._opening, self._header = safetensors.lay_out(described, metadata)
         self.size = self._header.file_size
 
     def write(self, storage: Storage, path: str, meter: Meter) -> tuple[str, ...]:
-        """Returns the blocks' checksums."""
-        synchronize(self.tensors.values())
+        """Write the file, and return its blocks' checksums."""
         starts = range(0, self.size, BLOCK_SIZE)
         described: dict[int, str] = {}
 
@@ -35,32 +34,30 @@ class TensorFile:
             block = buffer[: self.size - start]
             pieces = list(self._header.pieces(start, start + len(block)))
             # Hash the copy, not the tensor: the checksum then fits the file even if a thread changes it.
-            self._gather(block, start, pieces)
+            transfers.copy(self._gather(block, start, pieces))
             self._scan(block, start, pieces)
             described[start] = checksums.describe(block, pieces)
             writer.write_block(start, block)
             meter.advance(len(block))
 
-        with storage.create(path, self.size) as writer:
+        with Transfers(self.tensors.values(), "from") as transfers, storage.create(path, self.size) as writer:
             for_each(
-                starts,
-                write_block,
-                min(BLOCK_SIZE, self.size),
-                writer.threads,
-                cuda.block_buffers(self.tensors.values()),
+                starts, write_block, min(BLOCK_SIZE, self.size), transfers.threads(writer.threads), transfers.new_buffer
             )
         return tuple(described[start] for start in starts)
 
-    def _gather(self, block: memoryview, base: int, pieces: checksums.Pieces) -> None:
+    def _gather(self, block: memoryview, base: int, pieces: checksums.Pieces) -> list[Pair]:
+        remaining = []
         for span, start, end in pieces:
             if span is None:
                 block[start - base : end - base] = self._opening[start:end]
             else:
-                TensorBytes(self.tensors[span.name]).copy_to(block[start - base : end - base], start - span.start)
+                remaining += gather_bytes(self.tensors[span.name], start - span.start, block[start - base : end - base])
+        return remaining
 
     def _scan(self, block: memoryview, base: int, pieces: checksums.Pieces) -> None:
         """One pass over each run of like tensors; only a run with NaN is looked at tensor by tensor."""
-        runs = groupby(pieces, lambda piece: piece[0] and piece[0].name in self._watched and piece[0].dtype)
+        runs = groupby(pieces, lambda piece: piece[0] and piece[0].name in self._to_scan and piece[0].dtype)
         for dtype, group in runs:
             run = list(group)
             if dtype and has_nan(block[run[0][1] - base : run[-1][2] - base], dtype):

@@ -17,7 +17,7 @@ from tests.support import ROOT, marked
 AFTER_A_KILL = "a new writer after one that was killed"
 # Syncs that the simulator cannot show: another machine's, of a file that the caller opened, and before an rmtree.
 OUT_OF_REACH = [
-    ("ckptkit/snapshot/write.py", "sync_dir"),
+    ("ckptkit/saving/files.py", "sync_dir"),
     ("ckptkit/dropin.py", "system.fsync"),
     ("ckptkit/integrations/transformers.py", "sync_dir"),
 ]

@@ -1,0 +1,1 @@
+"""The training loop behind `CheckpointManager.steps`: when to save, and when to stop."""

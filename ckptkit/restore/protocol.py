@@ -1,0 +1,129 @@
+"""One restore on one rank, from top to bottom.
+
+For each candidate the ranks read its index, match it to the state, and read and check its blocks. They agree after
+each stage, and nothing live has changed by the last. Only then does `Prepared.apply` fill the live tensors, in a
+second pass through the same open files, and load the objects.
+"""
+
+from collections.abc import MutableMapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch.autograd.graph import increment_version
+
+from ckptkit.catalog.contents import Contents
+from ckptkit.errors import CheckpointError, DamageError
+from ckptkit.progress import Meter
+from ckptkit.ranks import Collective
+from ckptkit.restore import generators
+from ckptkit.restore.source import Source
+from ckptkit.restore.together import Attempt
+from ckptkit.state.capture import RNG_PATH
+from ckptkit.state.decode import Decoder
+from ckptkit.state.match import match
+from ckptkit.state.plan import Plan
+from ckptkit.state.walk import show
+from ckptkit.tensors import host
+
+State = MutableMapping[str, Any]
+
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = True
+    rng: bool = True
+    advice: str = "Pass strict=False to restore the parts that match."
+    """What the caller can do if the keys differ."""
+
+
+@dataclass
+class Prepared:
+    """A checkpoint that fits the state, and whose every needed block has been checked."""
+
+    source: Source
+    plan: Plan
+    title: str
+
+    def apply(self) -> None:
+        try:
+            self.source.read_into(self.plan.in_place)
+        except DamageError as damage:
+            raise CheckpointError(
+                f"{self.title} changed while it was being restored ({damage}), so the objects are only partly "
+                "restored: restore again"
+            ) from None
+        for request in self.plan.in_place:
+            if not request.target.is_inference():
+                increment_version(request.target)
+        self.plan.apply()
+
+
+def prepare(
+    attempt: Attempt, state: State, options: Options, meter: Meter, opened: ExitStack, ranks_on_host: int
+) -> Prepared:
+    """Index, match and check one candidate. Its files stay open in `opened`."""
+    call, record, manifest = attempt.call, attempt.record, attempt.record.manifest
+    title = record.path + (" (a weights-only checkpoint)" if record.checkpoint.weights_only else "")
+
+    def index_and_match() -> tuple[Source, Plan]:
+        contents = opened.enter_context(Contents(attempt.run.storage, record, call.rank, call.size))
+        source = Source(contents, meter)
+        plan = _match(source, state, options, call)
+        if plan.lacks_anything and manifest.per_rank and call.size == manifest.world_size:
+            contents.merge_ranks()  # the model may have been split in another way
+            plan = _match(source, state, options, call) if contents.merged else plan
+        return source, plan
+
+    source, plan = attempt.on_every_rank(index_and_match)
+    _excuse_what_other_ranks_take(call, plan)
+    plan.check(title, options.advice)
+
+    generator_states = source.allocate(source.contents.rng if options.rng else None)
+    room = _room_for_blocks(plan, ranks_on_host) if attempt.run.storage.is_remote else 0
+    attempt.on_every_rank(
+        lambda: source.read_into(
+            plan.fresh + generator_states, later=plan.in_place, every_block=call.size == 1, room=room
+        )
+    )
+    plan.compare_values()
+    plan.check(title, options.advice)
+
+    has_rng = options.rng and source.contents.rng is not None
+    if has_rng:
+        states = Decoder({each.name: each.target for each in generator_states}).decode(source.contents.rng, RNG_PATH)
+        generators.plan_globals(plan, states, state, manifest, call)
+    unmerged = [name for name in source.contents.entries if name in state and name not in source.contents.merged]
+    plan.notes += generators.resizing_notes(manifest, call.size, unmerged, rng=has_rng)
+    return Prepared(source, plan, title)
+
+
+def _match(source: Source, state: State, options: Options, call: Collective) -> Plan:
+    contents = source.contents
+    nodes = {name: node for name, node in contents.entries.items() if name in state}
+    decoder = Decoder(source.stand_ins(list(nodes.values())), keep_objects=True)
+    saved = decoder.decode_entries(nodes)
+    generators.branch_copied_generators(saved, contents.manifest, call)
+    plan = match(state, saved, decoder.origins, options.strict, contents.manifest.weights_entry)
+    for name in contents.entries:
+        if name not in state:
+            plan.unclaimed(show((name,)))
+    return plan
+
+
+def _excuse_what_other_ranks_take(call: Collective, plan: Plan) -> None:
+    """In a pipeline, each rank has only some of the saved keys. A key is left over only if no rank has it."""
+    left_over = call.broadcast(sorted(set().union(*call.gather(plan.left_over))))
+    if left_over and call.size > 1:
+        taken = call.gather([label for label in left_over if label in plan.claimed])
+        plan.excuse(set(call.broadcast(sorted(set().union(*taken)))))
+
+
+def _room_for_blocks(plan: Plan, ranks_on_host: int) -> int:
+    """The host memory that may hold a store's blocks between the two passes."""
+    free = (host.free_memory() or 0) // ranks_on_host - sum(
+        each.target.nbytes for each in plan.fresh if each.target.is_cpu
+    )
+    return max(0, int(free * _SHARE_OF_FREE_MEMORY))

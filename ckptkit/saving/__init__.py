@@ -1,0 +1,1 @@
+"""A live state becomes one checkpoint. `protocol.py` shows every round of a save."""

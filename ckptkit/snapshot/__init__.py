@@ -1,1 +1,0 @@
-"""A captured state as the files of one checkpoint, and back."""

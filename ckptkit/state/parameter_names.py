@@ -1,0 +1,49 @@
+"""The names by which optimizer state is matched to parameters, where torch goes by position."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckptkit.state import parallelism
+from ckptkit.state.walk import leaves
+from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
+
+
+class ParameterNames:
+    """What a state calls each parameter: the entry's name, then the unwrapped key."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+
+    def of(self, parameter: Tensor) -> list[str]:
+        return [_joined(*place) for place in self._places.get(id(parameter), (None, []))[1]]
+
+    def find(self, name: str | None) -> Tensor | None:
+        return self._by_name.get(name)
+
+    def unwrap(self, parameter: Tensor, name: str) -> str:
+        """An entry of `param_names` as the unwrapped model would give it."""
+        keys = (key for _, key in self._places.get(id(parameter), (None, []))[1])
+        return next((key for key in keys if without_wrapper_names(key) == without_wrapper_names(name)), name)
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[Tensor, list[tuple[str, str]]]]:
+        """By id, each parameter, with the entry and the key of every place that it has."""
+        places: dict[int, tuple[Tensor, list[tuple[str, str]]]] = {}
+        for path, leaf in leaves(self._state):
+            if isinstance(leaf, nn.Module) and parallelism.is_possible():
+                parallelism.reshard(leaf)
+            if isinstance(leaf, nn.Module | Tensor):
+                for key, tensor in Unwrapped(leaf).parameters() if isinstance(leaf, nn.Module) else [("", leaf)]:
+                    places.setdefault(id(tensor), (tensor, []))[1].append((".".join(map(str, path)), key))
+        return places
+
+    @cached_property
+    def _by_name(self) -> dict[str | None, Tensor]:
+        return {_joined(*place): tensor for tensor, places in self._places.values() for place in places}
+
+
+def _joined(entry: str, key: str) -> str:
+    return f"{entry}.{key}" if key else entry
