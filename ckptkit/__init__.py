@@ -3,6 +3,8 @@
 save, load           torch.save and torch.load, made safe
 CheckpointManager    a directory of rolling checkpoints, kept by Last, Every and Best
 ResumableLoader      a DataLoader that resumes at the next batch
+Trainable, PerRank   mark a module whose frozen part is saved once, or that differs between ranks
+Mirror               a second place for a run, which survives the loss of the machine
 load_weights         only the weights, from a run, a checkpoint or a file
 verify               check checkpoints without loading them
 """
@@ -30,6 +32,8 @@ if _typing.TYPE_CHECKING:
     from ckptkit.dropin import load, save
     from ckptkit.loader import ResumableLoader
     from ckptkit.manager import CheckpointManager
+    from ckptkit.mirror.place import Mirror
+    from ckptkit.state.trainable import Trainable
     from ckptkit.state.walk import PerRank
     from ckptkit.weights import load_weights
 
@@ -43,12 +47,14 @@ __all__ = [
     "DirectoryInUseError",
     "Every",
     "Last",
+    "Mirror",
     "NoCheckpointError",
     "PerRank",
     "Preempted",
     "RankError",
     "ResumableLoader",
     "StateMismatchError",
+    "Trainable",
     "UnsupportedStateError",
     "load",
     "load_weights",
@@ -63,8 +69,10 @@ _LAZY = {
     "CheckpointManager": "manager",
     "Every": "catalog.rules",
     "Last": "catalog.rules",
+    "Mirror": "mirror.place",
     "PerRank": "state.walk",
     "ResumableLoader": "loader",
+    "Trainable": "state.trainable",
     "load": "dropin",
     "load_weights": "weights",
     "save": "dropin",

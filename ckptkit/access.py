@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.holdings import Holdings
+from ckptkit.mirror.link import MirrorLink
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective, Ranks
 
@@ -15,6 +16,7 @@ class RunAccess:
     holdings: Holdings
     weights_entry: str | None
     progress: bool | None
+    mirror: MirrorLink | None = None
 
     def meter(self, call: Collective, label: str) -> Meter:
         """A meter that tells the other ranks of this rank's progress, and may show a bar on rank 0."""

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from ckptkit import torch_private
 from ckptkit.errors import warn
+from ckptkit.libraries import is_instance
 from ckptkit.loop import workers
-from ckptkit.state import rng
+from ckptkit.state import framework_loaders, rng
 
 _BATCHES_PER_DRAW = 256  # the order of a sampler that draws as it goes depends on this
 
@@ -39,14 +40,24 @@ class ResumableLoader:
     """
 
     def __init__(self, loader: DataLoader[Any], *, seed: int | None = None) -> None:
-        _check_loader(loader)
+        self._framework = framework_loaders.framework_of(loader)
+        _check_loader(loader := self._framework.loader)
         if seed is not None and (isinstance(seed, bool) or not hasattr(seed, "__index__")):
             raise TypeError(f"seed must be an integer, not {seed!r}")
         self._loader = loader
         self._order = _Order(loader)
-        self._position = _Position(self._order.draw_seed() if seed is None else int(seed), 0, 0)
+        self._position = _Position(
+            self._framework.common_seed(self._order.draw_seed()) if seed is None else int(seed), 0, 0
+        )
         self._epoch = 0
         self._batches = _batch_loader(loader, self._order)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Accelerate's `prepare` passes over a ResumableLoader in silence. Its `isinstance` checks end up here."""
+        if "_order" in vars(self):
+            framework_loaders.refuse_unsplit_in_prepare(sys._getframe(1), self._order.rank is not None)
+        return type(self)
 
     @property
     def epoch(self) -> int:
@@ -58,6 +69,10 @@ class ResumableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the epoch. After a `break`, the next loop goes on where this one stopped."""
+        with self._framework.epoch():
+            yield from self._rest_of_epoch()
+
+    def _rest_of_epoch(self) -> Iterator[Any]:
         expected = None
         while True:
             if self._position != expected:  # the first batch, or a restore has moved it
@@ -73,7 +88,7 @@ class ResumableLoader:
             following = _Position(seed, epoch + 1, 0) if is_last else _Position(seed, epoch, number + 1)
             self._position = expected = following
             self._epoch = epoch
-            yield batch
+            yield self._framework.deliver(batch, is_last)
             if is_last and self._position == following:
                 self._epoch = epoch + 1
                 return
@@ -89,7 +104,7 @@ class ResumableLoader:
                 raise ValueError("the loader gives no batch: is the dataset smaller than a batch, with drop_last?")
 
     def state_dict(self) -> dict[str, Any]:
-        """It counts the batches that were handed out, not those that workers have prepared."""
+        """The position counts the batches that were handed out, not those that workers have prepared."""
         return {**self._position._asdict(), "batches": self._length()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -137,19 +152,30 @@ class _Order:
         while sampler is not None and not any(sampler is known for known in self._samplers):
             self._samplers.append(sampler)
             sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
+        ranks = (getattr(each, name, None) for each in self._samplers for name in ("rank", "process_index"))
+        self.rank = next((rank for rank in ranks if type(rank) is int), None)
+        """Whose part of the data this is. None if no sampler splits it."""
+        # Accelerate's seedable sampler goes by a seed that it took from its process, which a resume would not have.
+        self._seedable = [
+            each for each in self._samplers if is_instance(each, "accelerate.data_loader", "SeedableRandomSampler")
+        ]
         # One with set_epoch seeds itself, perhaps alike on all ranks.
         unseeded = (getattr(each, "__dict__", {}) for each in self._samplers if not hasattr(each, "set_epoch"))
         self._generators = [value for each in unseeded for value in each.values() if type(value) in rng.GENERATOR_KINDS]
         self._seed_source = next((each for each in self._generators if type(each) is torch.Generator), loader.generator)
 
     def draw_seed(self) -> int:
+        if self._seedable:
+            return int(self._seedable[0].initial_seed)
         device = self._seed_source.device if self._seed_source else "cpu"
         return int(torch.randint(2**53, (), generator=self._seed_source, device=device))
 
     def __iter__(self) -> Iterator[_Ticket]:
         seed, epoch, first = self.start
         self.length = None
-        rank = next((each.rank for each in self._samplers if type(getattr(each, "rank", None)) is int), 0)
+        rank = self.rank or 0
+        for sampler in self._seedable:
+            sampler.initial_seed = seed
         batches = enumerate(self._indices(seed, epoch))
         following = next(islice(batches, first, None), None)
         while following is not None:
@@ -159,7 +185,7 @@ class _Order:
             yield _Ticket(rng.seed_from([seed, epoch, number, rank], "batch"), epoch, indices)
 
     def _indices(self, seed: int, epoch: int) -> Iterator[Any]:
-        """A few at a time, so that an endless sampler works and the global generators are left as they were."""
+        """An epoch's indices, drawn a few at a time, so an endless sampler works and the generators are put back."""
         for draw in count():
             with rng.seeded(rng.seed_from([seed, epoch, draw], "order"), self._generators):
                 if draw == 0:

@@ -8,9 +8,11 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
+from ckptkit import pinning
 from ckptkit.access import RunAccess
+from ckptkit.catalog.places import require_apart
 from ckptkit.catalog.pruning import DEFAULT_RULE
-from ckptkit.catalog.records import Checkpoint, DanglingLinkError, is_usable
+from ckptkit.catalog.records import Checkpoint, DanglingLinkError, Record, is_usable
 from ckptkit.catalog.rules import Best, Rule, as_rules, best_of, whole_number
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
@@ -18,11 +20,14 @@ from ckptkit.errors import CheckpointError, abbreviate, warn
 from ckptkit.holdings import Holdings
 from ckptkit.loop.schedule import Clock, Deadline, Interval, Schedule
 from ckptkit.loop.steps import Body, Loop, LoopSettings, Steps
+from ckptkit.mirror.link import MirrorLink
+from ckptkit.mirror.place import AS_THE_MANAGER, Mirror
 from ckptkit.ranks import Ranks
 from ckptkit.restore.protocol import Options
 from ckptkit.restore.restorer import Restorer
 from ckptkit.restore.wanted import Which
 from ckptkit.saving.arguments import as_metrics
+from ckptkit.saving.extras import WriteExtras
 from ckptkit.saving.saver import Saver
 from ckptkit.state.capture import check_state
 from ckptkit.state.decode import MapLocation
@@ -41,6 +46,9 @@ class CheckpointManager:
     timeout: seconds to wait for a rank that makes no progress. A store gets half as long, and at most 120.
     progress: whether rank 0 shows a bar during a long save or restore; by default, on a terminal.
     storage_options: for fsspec's driver, if `directory` is a URL.
+    info: plain values that describe the run. Each save records them as `Checkpoint.info`, and nothing restores them.
+    extras: a function that writes files into the folder that it is given. They become each checkpoint's `extras/`.
+    mirror: a path, a URL or a `Mirror`. Threads copy the checkpoints there, and a restore looks in both places.
     """
 
     def __init__(
@@ -53,6 +61,9 @@ class CheckpointManager:
         timeout: float = 600.0,
         progress: bool | None = None,
         storage_options: StorageOptions = None,
+        info: Mapping[str, Any] | None = None,
+        extras: WriteExtras | None = None,
+        mirror: PathLike | Mirror | None = None,
     ) -> None:
         if not isinstance(weights, str | None):
             raise TypeError(f"weights must be the name of an entry of the state, not a {type(weights).__name__}")
@@ -63,8 +74,15 @@ class CheckpointManager:
         find = partial(locate, options=storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE))
         ranks, self._run = Ranks(group, timeout), Run(*find(directory))
         writer = RunWriter(self._run, () if keep is DEFAULT_RULE else as_rules(keep))
-        self._access = RunAccess(writer, ranks, Holdings(weights), weights, progress)
-        self._saver = Saver(self._access)
+        link = None
+        if mirror is not None:
+            mirror = mirror if isinstance(mirror, Mirror) else Mirror(mirror)
+            options = storage_options if mirror.storage_options is None else mirror.storage_options
+            require_apart(self._run, second := Run(*find(mirror.directory, options=options)))
+            rules = writer.pruner.given if mirror.keep is AS_THE_MANAGER else as_rules(mirror.keep)
+            link = MirrorLink(writer, RunWriter(second, rules), ranks)
+        self._access = RunAccess(writer, ranks, Holdings(weights), weights, progress, link)
+        self._saver = Saver(self._access, info, extras)
         self._restorer = Restorer(self._access, find)
         self._clock: Clock = time.monotonic
         # Weakly, so that leaving the `for` statement ends the loop and puts the signal handlers back.
@@ -179,8 +197,7 @@ class CheckpointManager:
 
     def checkpoints(self) -> list[Checkpoint]:
         """The run's checkpoints, oldest first, without those known to be damaged. It reads manifests, not contents."""
-        self.wait()
-        records = self._run.records().values()
+        records = self._records()
         for record in records:
             if isinstance(record.error, DanglingLinkError):
                 warn(f"{record.path} is left out. {record.error.strerror}")
@@ -200,27 +217,56 @@ class CheckpointManager:
             )
         return next((newest_first[position] for position in best_of(dict(enumerate(newest_first)), rule)), None)
 
+    def pin(self, step: int | Checkpoint) -> None:
+        """Keep a checkpoint whatever the rules say, in the directory and in the mirror.
+
+        In the body of `steps`, pinning the current step also requests its save.
+        """
+        loop = self._loop()
+        if loop is not None and loop.body is not None and not isinstance(step, Checkpoint) and step == loop.step:
+            self.request_save()
+            loop.body.pins = True
+            return
+        pinning.pin(self._access, self._records(), step)
+
+    def unpin(self, step: int | Checkpoint) -> None:
+        """Let the rules decide on a checkpoint again, from the next save on."""
+        loop = self._loop()
+        if loop is not None and loop.body is not None and loop.body.pins and step == loop.step:
+            loop.body.pins = False
+            return
+        pinning.unpin(self._access, self._records(), step)
+
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure unless its future already has."""
         self._saver.background.wait()
 
     def close(self) -> None:
-        """Wait for the save in flight, and let another process write to the directory. This manager can still read."""
-        try:
-            if (unfinished := self._steps()) is not None:
-                unfinished.close()
-        finally:
-            self._saver.close()
+        """Wait for the save in flight and for the mirror, and let another process write. The manager can still read."""
+        self._close(waits_for_mirror=True)
 
     def __enter__(self) -> "CheckpointManager":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object = None, error: BaseException | None = None, traceback: object = None) -> None:
+        self._close(waits_for_mirror=not isinstance(error, KeyboardInterrupt))
 
     def __repr__(self) -> str:
         rules = self._access.writer.pruner.rules
         return f"CheckpointManager({self._run.path!r}, keep={rules and list(rules)})"
+
+    def _close(self, *, waits_for_mirror: bool) -> None:
+        try:
+            if (unfinished := self._steps()) is not None:
+                unfinished.close()
+        finally:
+            self._saver.close(waits_for_mirror=waits_for_mirror)
+
+    def _records(self) -> list[Record]:
+        self.wait()
+        if (mirror := self._access.mirror) is None:
+            return list(self._run.records().values())
+        return mirror.both(must_answer=not self._access.writer.has_saved).in_order()
 
     def _body(self, otherwise: str) -> Body:
         loop = self._loop()

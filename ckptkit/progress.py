@@ -10,7 +10,7 @@ QUIET_SECONDS = 1.0
 
 
 class Meter:
-    """Threads may share it. The bar appears on stderr once the work has proved long, and leaves no trace.
+    """A count of bytes that threads may share. Its bar appears on stderr once the work has proved long.
 
     shown: None for a bar on a terminal only.
     on_advance: called by the working thread, which it may stop by raising.
@@ -20,7 +20,7 @@ class Meter:
         self, label: str = "", shown: bool | None = False, on_advance: Callable[[], None] = lambda: None
     ) -> None:
         self._label, self._shown, self._on_advance = label, shown, on_advance
-        self._total = self._done = 0
+        self.total = self.done = 0
         self._quiet_until = time.monotonic() + QUIET_SECONDS
         self._counting = threading.Lock()
         self._bar: Any = None
@@ -29,20 +29,25 @@ class Meter:
 
     def expect(self, size: int) -> None:
         with self._counting:
-            self._total += size
+            self.total += size
 
     def advance(self, size: int = 0) -> None:
         self._on_advance()
-        if not self._shown:
-            return
         with self._counting:
-            self._done += size
+            self.done += size
+            if not self._shown:
+                return
             if self._bar is None and time.monotonic() >= self._quiet_until:
                 self._bar = _new_bar()
-                self._bar.add_task(self._label, completed=self._done, total=self._total or None)
+                self._bar.add_task(self._label, completed=self.done, total=self.total or None)
                 self._bar.start()
             elif self._bar is not None:
-                self._bar.update(self._bar.task_ids[0], completed=self._done, total=self._total or None)
+                self._bar.update(self._bar.task_ids[0], completed=self.done, total=self.total or None)
+
+    def follow(self, other: "Meter") -> None:
+        """Show what another thread's meter has counted."""
+        self.total, self.done = other.total, other.done
+        self.advance()
 
     def __enter__(self) -> "Meter":
         return self

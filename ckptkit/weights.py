@@ -13,7 +13,7 @@ from ckptkit.audit.report import ADVICE
 from ckptkit.audit.torch_files import is_safetensors
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.contents import Contents
-from ckptkit.catalog.records import Checkpoint, Committed
+from ckptkit.catalog.records import Checkpoint, Committed, inspect
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
 from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, abbreviate, warn
 from ckptkit.formats import tree, weight_index
@@ -22,6 +22,7 @@ from ckptkit.restore.generators import resizing_notes
 from ckptkit.restore.source import Source
 from ckptkit.state.decode import Decoder
 from ckptkit.state.match import match
+from ckptkit.state.plan import Plan
 from ckptkit.state.walk import is_stateful
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 from ckptkit.tensors.plain_files import read_safetensors
@@ -61,11 +62,11 @@ def load_weights(
             decoder = Decoder(found.tensors, keep_objects=True)
             entry, saved = next(iter(decoder.decode_entries(found.entries).items()), ("model", {}))
             plain = Decoder(found.tensors).decode_entries(found.entries).get(entry)
-            weights, origins = plain if isinstance(plain, dict) else found.tensors, decoder.origins
+            weights = plain if isinstance(plain, dict) else found.tensors
         else:
-            entry, saved, origins, weights = "model", found, {}, found
+            entry, saved, decoder, weights = "model", found, Decoder({}), found
         if model is not None:
-            plan = match({entry: model}, {entry: saved}, origins, strict, entry)
+            plan = match(Plan(strict), {entry: model}, {entry: saved}, decoder, entry)
             plan.compare_values()
             plan.check(path, "Pass strict=False to load the parts that match.")
             for message in plan.warnings(path, conversions=False):
@@ -131,14 +132,14 @@ def is_state_dict(candidate: Mapping[Any, Any], is_tensor: Callable[[Any], Any] 
 def _read_directory(storage: Storage, path: str) -> _Trees:
     def read(record: Committed) -> _Trees:
         record.require_weights()
-        with Contents(storage, record, weights_only=True) as contents:
+        with Contents(record, weights_only=True) as contents:
             source = Source(contents, Meter())
             requests = source.allocate(list(contents.entries.values()))
             source.read_into(requests, every_block=True)
         return _Trees(contents.entries, {each.name: each.target for each in requests})
 
     if is_checkpoint_directory(storage, path):
-        choice = read_one(storage, path, read)
+        choice = read_one(inspect(storage, path), read)
     elif (newest := choose(Run(storage, path), read, weights=True)) is not None:
         choice = newest
     else:

@@ -23,6 +23,7 @@ from hypothesis.extra import numpy as numpy_st
 from safetensors.torch import load_file
 from torch import nn
 
+import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, UnsupportedStateError
 from ckptkit.formats import tree
 from ckptkit.tensors.memory import DTYPES
@@ -220,8 +221,8 @@ def test_a_users_class_needs_to_be_allowed_at_both_ends(manager, run, value):
     with torch.serialization.safe_globals([type(value)]):
         manager.save(2, {"a": [value], "b": 1})
         assert_same(manager.load(), {"a": [value], "b": 1})
-    with pytest.raises(UnsupportedStateError, match=r"state\['a'\]\[0\].*allow it here too"):
-        manager.load()
+    with pytest.raises(ckptkit.StateMismatchError, match="allow it here too"):
+        manager.restore({"a": [], "b": 0})
     with pytest.warns(CheckpointWarning, match="not restored"):
         assert manager.restore({"b": 0}).step == 2
 

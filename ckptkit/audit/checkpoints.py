@@ -7,7 +7,7 @@ from ckptkit.catalog.choice import VanishedError, read_record
 from ckptkit.catalog.order import Standing, fallback_order, preferred_records, standing_of
 from ckptkit.catalog.records import Committed, Record, Status, inspect
 from ckptkit.catalog.run import MAX_LISTINGS, Run
-from ckptkit.catalog.verification import check_files
+from ckptkit.catalog.verification import check_files, problems_in
 from ckptkit.errors import DamageError, Problem
 
 
@@ -43,7 +43,7 @@ def verify_checkpoint(scope: Scope, record: Record) -> Item | None:
         problems = (Problem(names.DAMAGED_NOTE, "a restore found damage here; a full check will name it"),)
     elif not quick:
         try:
-            read_record(storage, record, lambda record: check_files(storage, record, scope.meter))
+            read_record(record, lambda record: check_files(record, scope.meter))
         except DamageError as damage:
             problems = damage.problems
         except VanishedError:
@@ -53,7 +53,11 @@ def verify_checkpoint(scope: Scope, record: Record) -> Item | None:
     if problems:
         return Item(record.path, "damaged", checkpoint.step, checkpoint, problems)
     can_resume = not (checkpoint.weights_only or checkpoint.has_nan)
-    return Item(record.path, "unchecked" if quick else "ok", checkpoint.step, checkpoint, can_resume=can_resume)
+    damaged = [] if quick else problems_in(record, record.manifest.extras, scope.meter)
+    note = f"its extras are damaged, which no resume needs: {DamageError(*damaged)}" if damaged else ""
+    return Item(
+        record.path, "unchecked" if quick else "ok", checkpoint.step, checkpoint, note=note, can_resume=can_resume
+    )
 
 
 def _standing(item: Item) -> Standing:

@@ -51,7 +51,7 @@ def outline_file(reader: Reader, name: str) -> list[Row]:
 
 def outline_checkpoint(storage: Storage, record: Committed) -> list[Row]:
     """As rank 0 saved it, with shards shown whole."""
-    with Contents(storage, record) as contents, damage_in(names.state_tree(0)):
+    with Contents(record) as contents, damage_in(names.state_tree(0)):
         tensors = {name: (each.dtype, each.shape) for name, each in contents.tensors.items()}
         return _rows({"type": "dict", "map": contents.entries}, lambda node, row: _describe_node(node, row, tensors))
 

@@ -8,7 +8,7 @@ from typing import Literal
 from ckptkit.audit.checkpoints import verify_checkpoint
 from ckptkit.audit.report import Item
 from ckptkit.audit.scope import Scope
-from ckptkit.catalog import names, pruning, retention
+from ckptkit.catalog import names, pruning, retention, shared_copy
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.notes import RunNotes, read_notes
 from ckptkit.catalog.order import by_preference, is_good, roll_backs_of
@@ -74,7 +74,7 @@ def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool) -> lis
     own_reasons = retention.reasons_to_keep(known, own_rules or (), roll_backs)
     for slot, record in records.items():
         kept_by = ", ".join(map(describe, reasons.get(slot, ())))
-        if why_kept := pruning.why_it_must_stay(run.storage, record):
+        if why_kept := pruning.why_it_must_stay(record):
             decision = Decision(record, "keep", why_kept)
         elif known[slot] is None or not isinstance(record, Committed):
             problem = f"damaged ({DamageError(*checked[slot].problems)})"
@@ -96,4 +96,7 @@ def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool) -> lis
 def carry_out(run: Run, decisions: list[Decision]) -> None:
     for decision in decisions:
         if decision.action != "keep":
-            pruning.remove(run.storage, decision.record, decision.action, decision.reason)
+            pruning.remove(decision.record, decision.action, decision.reason)
+    remaining = (record for record in run.records().values() if record.has_place)
+    for path in shared_copy.unused(run, run.storage.names(run.path), remaining):
+        shared_copy.remove(run, path)

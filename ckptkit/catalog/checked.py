@@ -1,15 +1,16 @@
 """A checkpoint's files, read so that no byte gets out unchecked."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from ckptkit.catalog.records import Committed, size_problem
 from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.formats import bounded_json, checksums, safetensors, tree
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.safetensors import Header
-from ckptkit.storage import Reader, Storage
+from ckptkit.storage import Reader
 from ckptkit.storage.system import aligned_buffer
 
 
@@ -27,43 +28,85 @@ def damage_in(file: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_file(storage: Storage, record: Committed, file: FileRecord) -> Iterator["CheckedFile"]:
-    """One of a checkpoint's files. On a disk, an open file outlives its pruning."""
+def open_file(record: Committed, file: FileRecord) -> Iterator["CheckedFile"]:
+    """One of a checkpoint's files. On a disk, an open file outlives its pruning.
+
+    If the checkpoint has a twin, what is damaged, cut off or missing in this copy is read from that one.
+    """
     with ExitStack() as stack:
-        reader = None
-        if (entry := record.entries.get(file.name)) is None or entry.size is not None:
-            with suppress(FileNotFoundError):
-                reader = stack.enter_context(storage.open(storage.join(record.path, file.name), once=True))
-        if problem := size_problem(file, reader.size if reader else None):
+
+        def open_in(copy: Committed) -> Reader | None:
+            if (entry := copy.entries.get(file.name)) is None or entry.size is not None:
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    return stack.enter_context(copy.storage.open(copy.path_of(file), once=True))
+            return None
+
+        reader, twin = open_in(record), record.twin
+        spare = None if twin is None else _once(lambda: open_in(twin))
+        problem = size_problem(file, reader.size if reader else None)
+        if problem and not (spare and spare()):
             raise IncompleteFileError(problem)
+        if reader is None and spare is not None:
+            reader, spare = spare(), None
         assert reader is not None
-        yield CheckedFile(reader, file, record.manifest.block_size)
+        checked = CheckedFile(reader, file, record.manifest.block_size, spare)
+        checked.made_good = problem
+        yield checked
+
+
+def _once(open_reader: Callable[[], Reader | None]) -> Callable[[], Reader | None]:
+    """Threads may ask for the reader at the same time, and it is opened once."""
+    turn, cached = threading.Lock(), cache(open_reader)
+
+    def get() -> Reader | None:
+        with turn:
+            return cached()
+
+    return get
 
 
 class CheckedFile:
-    def __init__(self, reader: Reader, record: FileRecord, block_size: int) -> None:
+    """One open file of a checkpoint. `spare` opens another copy of it."""
+
+    def __init__(
+        self, reader: Reader, record: FileRecord, block_size: int, spare: Callable[[], Reader | None] | None = None
+    ) -> None:
         self.record = record
         self.name = record.name
         self.block_size = block_size
         self.buffer_size = min(block_size, record.size)
         self.threads = reader.threads
-        self._reader = reader
+        self.made_good: Problem | None = None
+        """Damage that the other copy has made up for."""
+        self._reader, self._spare = reader, spare
 
     def read_block(self, index: int, buffer: memoryview) -> memoryview:
         """The block, in the front of `buffer`. Raises DamageError unless it matches its checksum."""
-        start = index * self.block_size
-        block = buffer[: min(self.block_size, self.record.size - start)]
+        block = buffer[: min(self.block_size, self.record.size - index * self.block_size)]
+        try:
+            self._fill(self._reader, index, block)
+        except DamageError as damage:
+            if self._spare is None or (spare := self._spare()) is None:
+                raise
+            self._fill(spare, index, block)
+            self.made_good = self.made_good or damage.problems[0]
+        return block
+
+    def _fill(self, reader: Reader, index: int, block: memoryview) -> None:
         for _ in range(2):  # a bit that flipped on the way here is no damage
-            if self._read_into(start, block) != len(block):
-                raise DamageError(Problem(self.name, "cut short while it was being read"))
+            try:
+                if reader.read_into(index * self.block_size, block) != len(block):
+                    raise DamageError(Problem(self.name, "cut short while it was being read"))
+            except FileNotFoundError:  # on a store, where nothing holds a file open
+                raise IncompleteFileError(Problem(self.name, "the file is missing")) from None
             if checksums.matches(block, self.record.blocks[index]):
-                return block
+                return
         raise DamageError(self._describe_damage(index, block))
 
     def read_tree(self) -> tree.Document:
         with damage_in(self.name):
             bounded_json.check_size(self.record.size, tree.MAX_SIZE)
-            return tree.parse(self._read_opening(self.record.size))
+            return tree.parse(self._read_opening(lambda first: self.record.size))
 
     def check_structure(self) -> None:
         """Parse what a restore would parse. For a file whose every block has just been checked."""
@@ -76,23 +119,19 @@ class CheckedFile:
     @cached_property
     def header(self) -> Header:
         with damage_in(self.name):
-            return safetensors.parse(self._read_opening(self._claimed_header_size()), self.record.size)
+            opening = self._read_opening(lambda first: safetensors.data_start(first, self.record.size))
+            return safetensors.parse(opening, self.record.size)
 
-    def _claimed_header_size(self) -> int:
-        opening = memoryview(bytearray(8))
-        self._read_into(0, opening)
-        return safetensors.data_start(bytes(opening), self.record.size)
-
-    def _read_into(self, start: int, buffer: memoryview) -> int:
-        try:
-            return self._reader.read_into(start, buffer)
-        except FileNotFoundError:  # on a store, where nothing holds a file open
-            raise IncompleteFileError(Problem(self.name, "the file is missing")) from None
-
-    def _read_opening(self, size: int) -> bytes:
+    def _read_opening(self, size_from: Callable[[bytes], int]) -> bytes:
+        """The file's first bytes. `size_from` tells how many from the first eight."""
         buffer = aligned_buffer(self.buffer_size)
-        starts = range(0, size, self.block_size)
-        return b"".join(bytes(self.read_block(index, buffer)[: size - start]) for index, start in enumerate(starts))
+        first = self.read_block(0, buffer)
+        size = size_from(bytes(first[:8]))
+        blocks = (
+            first if start == 0 else self.read_block(start // self.block_size, buffer)
+            for start in range(0, size, self.block_size)
+        )
+        return b"".join(bytes(block[: size - index * self.block_size]) for index, block in enumerate(blocks))
 
     def _describe_damage(self, index: int, block: memoryview) -> Problem:
         if not self.record.holds_tensors:

@@ -1,15 +1,15 @@
 """Which checkpoint to read: the newest good one, falling back past damage and NaN alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.order import Standing, fallback_order, preferred_records, standing_of
+from ckptkit.catalog.places import Union
 from ckptkit.catalog.records import Committed, Record, Status, inspect
 from ckptkit.catalog.run import MAX_LISTINGS, Run
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate
-from ckptkit.storage import Storage
 
 T = TypeVar("T")
 
@@ -27,20 +27,20 @@ class Choice(Generic[T]):
     warnings: list[str]
 
 
-def read_record(storage: Storage, record: Committed, read: Callable[[Committed], T]) -> T:
+def read_record(record: Committed, read: Callable[[Committed], T]) -> T:
     """`read(record)`, telling damage from a checkpoint that was deleted or thinned meanwhile."""
     try:
         return read(record)
     except DamageError:
-        now = inspect(storage, record.path)
+        now = inspect(record.storage, record.path)
         if not now.has_place or (isinstance(now, Committed) and now.files != record.files):
             raise VanishedError(f"{record.path} was pruned while it was being read") from None
         raise
 
 
-def read_one(storage: Storage, path: str, read: Callable[[Committed], T]) -> Choice[T]:
-    """Read the checkpoint in this directory and no other. `read` finds any file that it needs and lacks."""
-    record = inspect(storage, path)
+def read_one(record: Record, read: Callable[[Committed], T]) -> Choice[T]:
+    """Read this checkpoint and no other. `read` finds any file that it needs and lacks."""
+    path = record.path
     if record.error is not None:
         raise record.error
     if not record.has_place:
@@ -49,7 +49,7 @@ def read_one(storage: Storage, path: str, read: Callable[[Committed], T]) -> Cho
     try:
         if not isinstance(record, Committed):
             raise DamageError(*record.problems)
-        contents = read_record(storage, record, read)
+        contents = read_record(record, read)
     except DamageError as damage:
         raise CorruptCheckpointError(f"{path} is damaged ({damage})") from None
     except VanishedError as error:
@@ -64,15 +64,17 @@ def choose(
     step: int | None = None,
     weights: bool = False,
     on_damage: Callable[[Committed, DamageError], None] = lambda record, damage: None,
+    list_both: Callable[[], Union] | None = None,
 ) -> Choice[T] | None:
     """Read the best checkpoint, or the best copy of `step`. None only if there is none at all.
 
     `read` raises DamageError for damage. With `weights`, a weights-only checkpoint is as good as any.
+    `list_both` lists a run that has a mirror.
     """
     seen_before = None
     proven: dict[str, DamageError] = {}
     for _ in range(MAX_LISTINGS):
-        search = _Search(run, read, step, weights, on_damage, proven)
+        search = _Search(run, read, step, weights, on_damage, proven, list_both() if list_both else None)
         try:
             choice = search.find()
         except VanishedError:
@@ -95,13 +97,14 @@ class _Search(Generic[T]):
     weights: bool
     on_damage: Callable[[Committed, DamageError], None]
     proven: dict[str, DamageError]
+    both: Union | None
     seen: list[tuple[Slot, Status]] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     with_nan: list[Committed] = field(default_factory=list)
     wrong_kind: list[Committed] = field(default_factory=list)
 
     def find(self) -> Choice[T] | None:
-        for record in fallback_order(preferred_records(self.run, self._newest_first()), self._judge):
+        for record in fallback_order(self._candidates(), self._judge):
             if record.error is not None:
                 raise record.error
             assert isinstance(record, Committed)
@@ -128,10 +131,18 @@ class _Search(Generic[T]):
                 "Use ckptkit.load_weights, or ask for one by its step."
             )
         if self.step is not None:
-            steps = sorted({slot.step for slot in self.run.slots()} - {self.step}, reverse=True)
+            steps = sorted(
+                {slot.step for slot in (self.both.line if self.both else self.run.slots())} - {self.step}, reverse=True
+            )
             raise NoCheckpointError(
                 f"{self.run.path} has no checkpoint of step {self.step} (it has: {abbreviate(steps) or 'none'})"
             )
+
+    def _candidates(self) -> Iterable[Record]:
+        if self.both is None:
+            return preferred_records(self.run, self._newest_first())
+        self.seen += [(slot, record.status) for slot, record in self.both.line.items()]
+        return (each for each in self.both.preferred(self.run) if each.slot and self.step in (None, each.slot.step))
 
     def _newest_first(self) -> Iterator[Record]:
         for slot in reversed(self.run.slots()):
@@ -156,7 +167,7 @@ class _Search(Generic[T]):
     def _try(self, record: Committed) -> Choice[T] | None:
         if record.path not in self.proven:
             try:
-                contents = read_record(self.run.storage, record, self.read)
+                contents = read_record(record, self.read)
                 return Choice(record, contents, self._warnings(record))
             except DamageError as damage:
                 # A fresh error: the caught one's traceback holds all that was read so far.

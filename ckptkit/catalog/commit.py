@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from ckptkit.catalog import names
+from ckptkit.catalog import extras, names
 from ckptkit.catalog.records import Committed
 from ckptkit.errors import DirectoryInUseError
 from ckptkit.formats import manifest
@@ -34,10 +34,10 @@ class Claim:
         # Files that survived a power cut without their marker would look like damage, and stay for ever.
         self._storage.sync_dir(self.path)
 
-    def commit(self, record: Manifest) -> None:
+    def commit(self, data: bytes) -> Manifest:
+        """Commit the directory with this manifest."""
         storage = self._storage
-        data = manifest.dump(record)
-        manifest.parse(data)  # never commit what a reader would refuse
+        parsed = manifest.parse(data)  # never commit what a reader would refuse
         # The manifest must not survive a power cut that the files' names do not.
         storage.sync_dir(self.path)
         if self._read_marker() != self._token:
@@ -48,6 +48,7 @@ class Claim:
         storage.sync_dir(self.path)
         storage.sync_dir(storage.split(self.path)[0])
         storage.remove(self._marker)
+        return parsed
 
     def abandon(self) -> None:
         """Clear up after a failure, unless the commit got through. The next writer sweeps what is left."""
@@ -97,7 +98,10 @@ def delete(storage: Storage, path: str) -> None:
 
 def sweep(storage: Storage, path: str) -> None:
     """Remove an uncommitted directory's files, and the directory unless the user put something in it."""
-    for name in filter(names.is_removable, storage.names(path)):
+    listing = storage.names(path)
+    if names.EXTRAS_NOTE in listing:
+        extras.remove(storage, path)
+    for name in filter(names.is_removable, listing):
         storage.remove(storage.join(path, name))
     # Files that came back after a power cut, without their marker, would look like damage.
     storage.sync_dir(path)

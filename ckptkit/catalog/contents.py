@@ -14,7 +14,6 @@ from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.safetensors import Span
 from ckptkit.formats.shards import Box
 from ckptkit.formats.tree import Node
-from ckptkit.storage import Storage
 
 MAX_OPEN_FILES = 48
 """So many files stay open from start to end, and so many more are opened at a time."""
@@ -38,16 +37,18 @@ class Contents:
     weights_only: read the weights entry alone, and need no other file.
     """
 
-    def __init__(
-        self, storage: Storage, record: Committed, rank: int = 0, world_size: int = 1, *, weights_only: bool = False
-    ) -> None:
-        self.storage, self.record, self.manifest = storage, record, record.manifest
+    def __init__(self, record: Committed, rank: int = 0, world_size: int = 1, *, weights_only: bool = False) -> None:
+        self.record, self.manifest = record, record.manifest
         self.files = {file.name: file for file in record.files if file.role == "weights" or not weights_only}
         self.entries: dict[str, Node] = {}
         self.tensors: dict[str, StoredTensor] = {}
         """By the names that the trees use."""
+        self.left_out = self.manifest.left_out.tensors if self.manifest.left_out else {}
+        """The frozen tensors that the trees name and no file here holds."""
         self.merged: set[str] = set()
         """The entries that were put together from several ranks."""
+        self.made_good: dict[str, Problem] = {}
+        """By file, the damage that the checkpoint's twin has made up for."""
         self.rank_specific = set(self.manifest.rank_specific or ())
         """The entries whose ranks had other parameters under the same names. In format 1, `merge_ranks` finds them."""
         self._first_entries: dict[str, Node] = {}
@@ -83,7 +84,9 @@ class Contents:
     @contextmanager
     def opened(self, files: Iterable[FileRecord]) -> Iterator[list[CheckedFile]]:
         with ExitStack() as briefly:
-            yield [self._open(file, briefly) for file in files]
+            opened = [self._open(file, briefly) for file in files]
+            yield opened
+        self.made_good |= {each.name: each.made_good for each in opened if each.made_good}
 
     def spans_of(self, file: FileRecord) -> dict[str, Span]:
         if file.name not in self._spans:
@@ -95,6 +98,13 @@ class Contents:
         if name not in self.tensors:
             raise DamageError(Problem(names.MANIFEST, f"no file holds {name}", (name,)))
         return self.tensors[name]
+
+    def repairs(self) -> list[str]:
+        """A warning, if the checkpoint's twin has had to make up for damage."""
+        if not self.made_good or self.record.twin is None:
+            return []
+        damage = DamageError(*self.made_good.values())
+        return [f"{self.record.path} is damaged ({damage}), so those parts were read from {self.record.twin.path}"]
 
     def merge_ranks(self) -> None:
         """Add to each module and optimizer what other ranks held of it. It reads every rank's trees."""
@@ -128,6 +138,7 @@ class Contents:
         }
         for file in filter(lambda file: file.rank is None and file.holds_tensors, mine):
             self._index(file, "")
+        self.tensors |= {name: StoredTensor(name, each.dtype, each.shape, {}) for name, each in self.left_out.items()}
         for group in self.manifest.shards:
             if all((group.role, rank) in rank_files for rank in group.parts):
                 parts = {rank_files[group.role, rank]: box for rank, box in group.parts.items()}
@@ -184,8 +195,8 @@ class Contents:
         if file.name in self._open_files:
             return self._open_files[file.name]
         if len(self._open_files) >= MAX_OPEN_FILES:
-            return briefly.enter_context(open_file(self.storage, self.record, file))
-        checked = self._open_files[file.name] = self._closing.enter_context(open_file(self.storage, self.record, file))
+            return briefly.enter_context(open_file(self.record, file))
+        checked = self._open_files[file.name] = self._closing.enter_context(open_file(self.record, file))
         return checked
 
 

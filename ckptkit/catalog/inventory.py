@@ -17,36 +17,32 @@ class Inventory:
         """The same slots, with None for a checkpoint that is damaged or unreadable."""
         self.proven_damaged: set[Slot] = set()
         self._run = run
-        self._listing: set[str] = set()
+        self.listing: set[str] = set()
+        """The names in the directory that need no second look."""
 
     def refresh(self) -> None:
         """List the directory, and look at the checkpoints that have come or gone."""
         listing = set(self._run.storage.names(self._run.path))
-        changed = sorted(filter(None, map(names.parse_slot, listing ^ self._listing)))
+        changed = sorted(filter(None, map(names.parse_slot, listing ^ self.listing)))
         for slot in changed:
             self.forget(slot)
         for slot, record in self._run.inspect_all([slot for slot in changed if slot.name in listing]).items():
-            tidy(self._run, self._remember(slot, record))
+            tidy(self._remember(slot, record))
             if slot not in self.usable or record.status is Status.UNREADABLE:
                 listing.discard(slot.name)
-        self._listing = listing
+        self.listing = listing
 
     def look_at(self, slot: Slot) -> Record:
         return self._remember(slot, self._run.inspect(slot))
 
     def forget(self, slot: Slot) -> None:
         """Make the next `refresh` look at this checkpoint afresh."""
-        self._listing.discard(slot.name)
+        self.listing.discard(slot.name)
         self.records.pop(slot, None)
         self.usable.pop(slot, None)
 
     def forget_all(self) -> None:
-        self._listing, self.records, self.usable = set(), {}, {}
-
-    def newest_committed(self) -> Committed | None:
-        newest = max((slot for slot, record in self.records.items() if isinstance(record, Committed)), default=None)
-        record = newest and self.records[newest]
-        return record if isinstance(record, Committed) else None
+        self.listing, self.records, self.usable = set(), {}, {}
 
     def _remember(self, slot: Slot, record: Record) -> Record:
         self.forget(slot)
@@ -54,13 +50,13 @@ class Inventory:
             self.records[slot] = record
             self.usable[slot] = record.checkpoint if is_usable(record) and slot not in self.proven_damaged else None
             if record.status is not Status.UNREADABLE:  # that may pass, so look again next time
-                self._listing.add(slot.name)
+                self.listing.add(slot.name)
         return record
 
 
-def tidy(run: Run, record: Record) -> None:
+def tidy(record: Record) -> None:
     """Finish what a writer that died left half done in one checkpoint's directory."""
-    storage = run.storage
+    storage = record.storage
     try:
         if record.status is Status.ABSENT:
             storage.remove_dir(record.path)

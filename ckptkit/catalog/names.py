@@ -11,6 +11,8 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 MARKER = ".incomplete"
 THINNED_NOTE = ".thinned"
 DAMAGED_NOTE = ".damaged"
+PINNED_NOTE = ".pinned"
+EXTRAS_NOTE = ".extras"
 LOCK = ".lock"
 RUN_NOTES = ".run.json"
 PROBE_PREFIX = ".probe-"
@@ -18,7 +20,7 @@ PROBE_PREFIX = ".probe-"
 _STEMS = {"weights": "model", "state": "state"}
 _DIRECTORY = re.compile(r"step-([0-9]{8,19})(?:-r([0-9]{1,18}))?")
 _DATA_FILE = re.compile(
-    r"(model|model-replicated|state)(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.safetensors"
+    r"(model|model-replicated|model-trainable|model-frozen|state)(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.safetensors"
     r"|state(-rank-[0-9]{5,})?\.json"
 )
 
@@ -40,10 +42,10 @@ def parse_slot(name: str) -> Slot | None:
     return slot if slot and slot.name == name else None
 
 
-def tensor_file(role: Role, index: int, count: int, *, partial: bool = False) -> str:
-    """`partial` weights, whose sharded tensors lie elsewhere, must not pass for a model with other tools."""
+def tensor_file(role: Role, index: int, count: int, *, variant: str | None = None) -> str:
+    """Weights that are not a whole model have a `variant` in their name, so that no other tool takes them for one."""
     part = f"-{index + 1:05d}-of-{count:05d}" if count > 1 else ""
-    return f"{_STEMS[role]}{'-replicated' if partial else ''}{part}.safetensors"
+    return f"{_STEMS[role]}{f'-{variant}' if variant else ''}{part}.safetensors"
 
 
 def rank_file(role: str, rank: int) -> str:
@@ -61,4 +63,4 @@ def is_content(name: str) -> bool:
 
 def is_removable(name: str) -> bool:
     """Whether deleting a checkpoint takes this file along. Anything else is the user's."""
-    return is_content(name) or is_temporary(name) or name in (THINNED_NOTE, DAMAGED_NOTE)
+    return is_content(name) or is_temporary(name) or name in (THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, EXTRAS_NOTE)

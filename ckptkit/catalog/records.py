@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum
 from functools import cached_property
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
-from ckptkit.catalog import names
+from ckptkit.catalog import extras, names
 from ckptkit.catalog.names import Slot
 from ckptkit.errors import FormatError, NoCheckpointError, Problem
 from ckptkit.formats import bounded_json, manifest
@@ -19,7 +19,10 @@ _MAX_LOOKS = 5
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One saved checkpoint. `path` is its directory, `created` is in UTC and `size` in bytes."""
+    """One saved checkpoint. `path` is its directory, `created` is in UTC and `size` in bytes.
+
+    `info` is what the manager was given to record. Neither it nor `pinned` takes part in comparisons.
+    """
 
     step: int
     path: str
@@ -28,6 +31,12 @@ class Checkpoint:
     size: int
     weights_only: bool
     has_nan: bool
+    info: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    pinned: bool = field(default=False, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release has no `info`."""
+        vars(self).update({"info": {}, "pinned": False, **state})
 
 
 class Status(Enum):
@@ -46,6 +55,7 @@ class DanglingLinkError(OSError):
 class Record:
     """What was found in one checkpoint's directory. If its manifest could be read, it is a `Committed`."""
 
+    storage: Storage = field(compare=False, repr=False)
     path: str
     slot: Slot | None
     status: Status
@@ -64,6 +74,8 @@ class Committed(Record):
     """A checkpoint with an intact manifest. Its other files may still be damaged."""
 
     manifest: Manifest
+    twin: "Committed | None" = field(default=None, compare=False, repr=False)
+    """The copy of the same manifest in the run's other place, from which damage here is made good."""
 
     @cached_property
     def files(self) -> list[FileRecord]:
@@ -78,9 +90,11 @@ class Committed(Record):
             path=self.path,
             metrics=dict(self.manifest.metrics),
             created=self.manifest.created,
-            size=sum(file.size for file in self.files),
+            size=sum(file.size for file in (*self.files, *self.manifest.extras)),
             weights_only=all(file.role == "weights" for file in self.files),
             has_nan=self.manifest.has_nan,
+            info=self.manifest.info,
+            pinned=names.PINNED_NOTE in self.entries,
         )
 
     @property
@@ -90,6 +104,9 @@ class Committed(Record):
     @property
     def has_weights(self) -> bool:
         return any(file.role == "weights" for file in self.files)
+
+    def path_of(self, file: FileRecord) -> str:
+        return extras.path_in(self.storage, self.path, file.name)
 
     def require_weights(self) -> None:
         if not self.has_weights:
@@ -125,8 +142,12 @@ def inspect(storage: Storage, path: str) -> Record:
 
 
 def read_manifest(storage: Storage, directory: str) -> Manifest:
+    return manifest.parse(read_manifest_bytes(storage, directory))
+
+
+def read_manifest_bytes(storage: Storage, directory: str) -> bytes:
     with storage.open(storage.join(directory, names.MANIFEST)) as reader:
-        return manifest.parse(bounded_json.read_within(reader, manifest.MAX_SIZE))
+        return bounded_json.read_within(reader, manifest.MAX_SIZE)
 
 
 def size_problem(file: FileRecord, size: int | None) -> Problem | None:
@@ -146,19 +167,19 @@ def _look(storage: Storage, path: str) -> Record:
     except (FileNotFoundError, NotADirectoryError):
         entries = {}
     except OSError as error:
-        return Record(path, slot, Status.UNREADABLE, error=error)
+        return Record(storage, path, slot, Status.UNREADABLE, error=error)
     if not entries and slot is not None and (dangling := dangling_link(storage, path)):
-        return Record(path, slot, Status.UNREADABLE, error=dangling)
+        return Record(storage, path, slot, Status.UNREADABLE, error=dangling)
 
     def damaged(message: str) -> Record:
-        return Record(path, slot, Status.DAMAGED, entries, problems=(Problem(names.MANIFEST, message),))
+        return Record(storage, path, slot, Status.DAMAGED, entries, problems=(Problem(names.MANIFEST, message),))
 
     if names.MANIFEST not in entries:
         if names.MARKER in entries:
-            return Record(path, slot, Status.INCOMPLETE, entries)
+            return Record(storage, path, slot, Status.INCOMPLETE, entries)
         if any(map(names.is_content, entries)):
             return damaged("the file is missing, as after a copy that did not finish")
-        return Record(path, slot, Status.ABSENT, entries)
+        return Record(storage, path, slot, Status.ABSENT, entries)
     if entries[names.MANIFEST].size is None:
         return damaged("not a regular file")
     try:
@@ -168,12 +189,12 @@ def _look(storage: Storage, path: str) -> Record:
     except FormatError as error:
         return damaged(str(error))
     except NewerFormatError as error:
-        return Record(path, slot, Status.UNREADABLE, entries, error=NewerFormatError(f"{path}: {error}"))
+        return Record(storage, path, slot, Status.UNREADABLE, entries, error=NewerFormatError(f"{path}: {error}"))
     except OSError as error:
-        return Record(path, slot, Status.UNREADABLE, entries, error=error)
+        return Record(storage, path, slot, Status.UNREADABLE, entries, error=error)
     if slot is not None and slot.step != parsed.step:
         return damaged(f"it records step {parsed.step}, and the directory's name says {slot.step}")
-    record = Committed(path, slot, Status.COMMITTED, entries, manifest=parsed)
+    record = Committed(storage, path, slot, Status.COMMITTED, entries, manifest=parsed)
     sizes = {name: entry.size for name, entry in entries.items()}
     problems = tuple(filter(None, (size_problem(file, sizes.get(file.name)) for file in record.files)))
     return replace(record, status=Status.DAMAGED, problems=problems) if problems else record

@@ -1,27 +1,33 @@
 """Checking every block of a checkpoint without keeping any."""
 
+from collections.abc import Iterable
+
 from ckptkit.catalog.checked import CheckedFile, damaged_tensors, open_file
 from ckptkit.catalog.records import Committed
 from ckptkit.errors import DamageError, Problem
+from ckptkit.formats.manifest import FileRecord
 from ckptkit.progress import Meter
-from ckptkit.storage import Storage
 from ckptkit.storage.parallel import for_each
 
 
-def check_files(storage: Storage, record: Committed, meter: Meter) -> None:
+def check_files(record: Committed, meter: Meter) -> None:
     """Raise a DamageError with every problem of a checkpoint. A restore, in contrast, stops at the first."""
+    if problems := problems_in(record, record.files, meter):
+        raise DamageError(*problems)
+
+
+def problems_in(record: Committed, files: Iterable[FileRecord], meter: Meter) -> list[Problem]:
     problems: list[Problem] = []
-    for file in record.files:
+    for file in files:
         try:
-            with open_file(storage, record, file) as checked:
+            with open_file(record, file) as checked:
                 found = check_blocks(checked, meter)
                 problems += found
                 if not found:
                     checked.check_structure()
         except DamageError as damage:
             problems += damage.problems
-    if problems:
-        raise DamageError(*problems)
+    return problems
 
 
 def check_blocks(file: CheckedFile, meter: Meter) -> list[Problem]:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ckptkit._version import VERSION
-from ckptkit.cli import convert, look, prune, verify
+from ckptkit.cli import convert, copy, look, pin, prune, verify
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, EXPECTED_ERRORS, complain, describe, print_json
 from ckptkit.errors import CorruptCheckpointError
 
@@ -42,5 +42,15 @@ def main() -> None:
     """
 
 
-for _command in (verify.verify, verify.seal, look.ls, look.inspect, convert.export, convert.import_file, prune.prune):
+for _command in (
+    verify.verify,
+    verify.seal,
+    look.ls,
+    look.inspect,
+    convert.export,
+    convert.import_file,
+    prune.prune,
+    copy.copy,
+    pin.pin,
+):
     main.add_command(_command)

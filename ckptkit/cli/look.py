@@ -91,7 +91,11 @@ def inspect(path: str, step: int | None, depth: int | None, as_json: bool, stora
 def _own_marks(record: Record) -> list[str]:
     if record.status in (Status.INCOMPLETE, Status.UNREADABLE):
         return [record.status.value]
-    return ["damaged"] * (not is_usable(record)) + ["NaN"] * (isinstance(record, Committed) and record.manifest.has_nan)
+    return (
+        ["damaged"] * (not is_usable(record))
+        + ["NaN"] * (isinstance(record, Committed) and record.manifest.has_nan)
+        + ["pinned"] * (".pinned" in record.entries)
+    )
 
 
 def _as_json(record: Record, marks: list[str]) -> dict[str, Any]:

@@ -3,14 +3,24 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import click
+
 from ckptkit.catalog.choice import choose, read_one
-from ckptkit.catalog.records import Committed, Record, is_usable
+from ckptkit.catalog.records import Committed, Record, inspect, is_usable
 from ckptkit.catalog.rules import Best, best_of
 from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
 from ckptkit.storage import Storage
 
 T = TypeVar("T")
+
+best_option = click.option(
+    "--best",
+    is_flag=False,
+    flag_value="",
+    metavar="[METRIC[:min|max]]",
+    help="The run's best checkpoint; without a metric, by the run's own Best rule.",
+)
 
 
 def parse_best(text: str, *, weights_only: bool = False) -> Best:
@@ -44,9 +54,9 @@ def read_chosen(
     if is_checkpoint_directory(storage, path):
         if step is not None or best is not None:
             raise ValueError(f"{path} is one checkpoint: --step and --best choose among a run's")
-        choice = read_one(storage, path, read)
+        choice = read_one(inspect(storage, path), read)
     elif best is not None:
-        choice = read_one(storage, _best_path(run, best), read)
+        choice = read_one(inspect(storage, _best_path(run, best)), read)
     elif (found := choose(run, read, step=step, weights=weights)) is not None:
         choice = found
     else:

@@ -17,6 +17,7 @@ from ckptkit.errors import DirectoryInUseError, StateMismatchError, UnsupportedS
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective
 from ckptkit.saving import protocol
+from ckptkit.saving.frozen import FrozenKeeper
 from ckptkit.state import restricted
 from ckptkit.state.capture import capture, check_state
 from ckptkit.state.wrappers import guess_plain_keys
@@ -66,8 +67,13 @@ def save_into(run: Run, step: int, state: dict[str, Any], weights_entry: str | N
                 f"{run.path} has already reached step {newest.step}: import into another directory"
             )
         with Collective() as call:
-            captured = capture(state, weights_entry, weights_only=False, alone=True, with_rng=False)
-            saved = protocol.write_and_commit(protocol.plan_save(call, step, captured), writer, {}, meter)
+            captured = capture(state, weights_entry, weights_only=False, alone=True, is_live=False)
+            saved = protocol.write_and_commit(
+                protocol.plan_save(call, step, captured, writer, FrozenKeeper(writer)),
+                writer,
+                protocol.Remarks(),
+                meter,
+            )
     except UnsupportedStateError as error:
         raise UnsupportedStateError(f"{str(error).partition('. ')[0]}. Leave its entry out with --drop.") from None
     finally:

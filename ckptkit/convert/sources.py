@@ -70,7 +70,7 @@ def from_checkpoint(storage: Storage, record: Committed) -> Iterator[Weights]:
         else:
             found.left_out.append(name)
 
-    with Contents(storage, record, weights_only=True) as contents:
+    with Contents(record, weights_only=True) as contents:
         found, (root,) = Weights(read), contents.entries.values()
         add("", root)
         if root.get("type") != "object":  # a module's own names were unwrapped by type

@@ -1,5 +1,6 @@
 """manifest.json: the commit record of a checkpoint."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
@@ -9,19 +10,21 @@ from typing import Any, Literal
 import xxhash
 
 from ckptkit.errors import CheckpointError, FormatError, abbreviate
-from ckptkit.formats import bounded_json, lineage, shards
+from ckptkit.formats import bounded_json, frozen, lineage, shards
 from ckptkit.formats.bounded_json import count, field
+from ckptkit.formats.frozen import LeftOut
 from ckptkit.formats.lineage import Lineage, RollBack
 from ckptkit.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
 FORMAT_VERSION = 2
-FEATURES: frozenset[str] = frozenset()
+FEATURES = frozenset({"frozen", "instances", "tensor-subclasses"})
 """What a manifest may list under `requires`."""
 MAX_SIZE = 128 << 20
 HASH = "xxh3-64"
+EXTRAS = "extras/"
 
-Role = Literal["weights", "state"]
+Role = Literal["weights", "state", "extras"]
 
 # The envelope is the same in every version, so damage is never mistaken for a newer format.
 OPENING, _MIDDLE, _CLOSING = b'{"ckptkit":"', b'","manifest":', b"}\n"
@@ -46,7 +49,7 @@ class FileRecord:
 
     @property
     def holds_tensors(self) -> bool:
-        return self.name.endswith(".safetensors")
+        return self.role != "extras" and self.name.endswith(".safetensors")
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ class Manifest:
     """The features that a reader must know."""
     lineage: Lineage | None = None
     """None in format 1."""
+    info: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    extras: tuple[FileRecord, ...] = ()
+    """The user's own files, by their paths within the checkpoint. No restore needs them."""
+    left_out: LeftOut | None = None
     checksum: str = ""
     """Of the manifest's own bytes, once it has been read. Copies of one checkpoint have the same."""
 
@@ -107,6 +114,11 @@ def dump(manifest: Manifest) -> bytes:
         "per_rank": manifest.per_rank,
         "rank_specific": manifest.rank_specific or (),
         "has_common_generator": manifest.has_common_generator,
+        "info": manifest.info,
+        "extras": {
+            file.name.removeprefix(EXTRAS): {"size": file.size, "blocks": file.blocks} for file in manifest.extras
+        },
+        "frozen": manifest.left_out and frozen.dump(manifest.left_out),
         "best": dict(manifest.best),
     }
     return seal(bounded_json.dump(body))
@@ -157,6 +169,9 @@ def parse(data: bytes) -> Manifest:
         has_common_generator=None if (common := body.get("has_common_generator")) is None else bool(common),
         requires=tuple(_optional(body, "requires", list)),
         lineage=None if body.get("lineage") is None else lineage.parse(body["lineage"]),
+        info=_optional(body, "info", dict),
+        extras=tuple(_parse_extra(name, file, block_size) for name, file in _optional(body, "extras", dict).items()),
+        left_out=None if body.get("frozen") is None else frozen.parse(body["frozen"]),
         checksum=data[len(OPENING) : len(OPENING) + 32].decode(),
     )
     has_weights = any(file.holds_tensors for file in manifest.files_of("weights"))
@@ -184,6 +199,18 @@ def _parse_file(name: str, record: Any, block_size: int) -> FileRecord:
     if role not in ("weights", "state") or not size:
         raise FormatError(f"{name} has an unknown role, or is empty")
     return FileRecord(name, role, size, blocks, count(record, "rank") if "rank" in record else None)
+
+
+def is_inside(path: Any) -> bool:
+    """Whether it is a relative path that cannot lead out of its folder."""
+    parts = path.split("/") if type(path) is str else [""]
+    return not any(part in ("", ".", "..") or "\\" in part or "\0" in part or part[1:] == ":" for part in parts)
+
+
+def _parse_extra(name: str, record: Any, block_size: int) -> FileRecord:
+    if not is_inside(name):
+        raise FormatError("it names an extra file outside its directory")
+    return FileRecord(EXTRAS + name, "extras", *parse_blocks(name, record, block_size))
 
 
 def parse_blocks(name: str, record: Any, block_size: int) -> tuple[int, tuple[str, ...]]:

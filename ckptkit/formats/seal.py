@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 from ckptkit.errors import FormatError
 from ckptkit.formats import bounded_json, manifest
 from ckptkit.formats.bounded_json import field
 from ckptkit.formats.manifest import FileRecord
+from ckptkit.formats.manifest import is_inside as is_inside
 from ckptkit.storage import BLOCK_SIZE
 
 NAME = "ckptkit.seal.json"
@@ -22,12 +22,6 @@ class Seal:
     has_nan: bool = False
     weights_only: bool = False
     block_size: int = BLOCK_SIZE
-
-
-def is_inside(path: Any) -> bool:
-    """Whether it is a relative path that cannot lead out of its folder."""
-    parts = path.split("/") if type(path) is str else [""]
-    return not any(part in ("", ".", "..") or "\\" in part or "\0" in part or part[1:] == ":" for part in parts)
 
 
 def dump(seal: Seal) -> bytes:

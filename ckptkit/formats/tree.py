@@ -20,7 +20,7 @@ SHARED_NODE = {"type": "shared"}
 _MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict")
 _CONTAINERS = {
     **dict.fromkeys(("tuple", "deque"), "items"),
-    **dict.fromkeys(("Namespace", "SimpleNamespace"), "attributes"),
+    **dict.fromkeys(("Namespace", "SimpleNamespace", "instance"), "attributes"),
     "object": "state",
     "numpy.array": "of",
 }
@@ -83,7 +83,23 @@ def needed_to_decode(root: Node) -> Iterator[dict[str, Any]]:
         ):
             pending.extend(pair[1:] for pair in pairs)
             yield from tensor_nodes([node.get("attributes"), *(pair[:1] for pair in pairs)])
-        elif type(kind) is str and kind in _CONTAINERS:
-            pending.append(node.get(_CONTAINERS[kind]))
+        elif type(kind) is str and _CONTAINERS.get(kind) in node:
+            pending.append(node[_CONTAINERS[kind]])
         else:
             yield from tensor_nodes(node)
+
+
+def drop_keys(node: Node, tensor_names: set[str]) -> list[str]:
+    """Remove from the modules in and below a node each key that refers to one of these tensors. Returns the keys."""
+    if type(node) is list:
+        return [key for child in node for key in drop_keys(child, tensor_names)]
+    if type(node) is not dict:
+        return []
+    if node.get("type") != "object":
+        children = node["map"].values() if type(node.get("map")) is dict else node.values()
+        return drop_keys(list(children), tensor_names)
+    keys = node["state"].get("map", {}) if type(node.get("state")) is dict else {}
+    dropped = [key for key, child in keys.items() if any(each["name"] in tensor_names for each in tensor_nodes(child))]
+    for key in dropped:
+        del keys[key]
+    return dropped

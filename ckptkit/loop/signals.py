@@ -77,7 +77,8 @@ class Preemption:
             if threading.current_thread() is not threading.main_thread():
                 raise
             handler = signal.getsignal(number)
-            signal.signal(number, partial(_raise_once, error, handler))
+            # Without its traceback, whose frames would keep the finalized object alive.
+            signal.signal(number, partial(_raise_once, error.with_traceback(None), handler))
             # No Python code may run between the interrupt and the end of the finalizer.
             interrupt = partial(_thread.interrupt_main, signal.Signals(number))
             return type("Interrupt", (), {"__del__": staticmethod(interrupt)})()

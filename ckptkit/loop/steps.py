@@ -11,7 +11,7 @@ from typing import Any
 
 from ckptkit.access import RunAccess
 from ckptkit.catalog.records import Checkpoint
-from ckptkit.errors import Preempted, logger, warn
+from ckptkit.errors import CheckpointError, Preempted, logger, warn
 from ckptkit.holdings import Origin
 from ckptkit.loop.gradients import GradientWatch
 from ckptkit.loop.schedule import Clock, Deadline, Schedule
@@ -42,6 +42,7 @@ class Body:
     metrics: dict[str, float] | None = None
     """Not None if the step is to be saved."""
     stops: bool = False
+    pins: bool = False
     rolled_back_to: int | None = None
 
 
@@ -70,6 +71,7 @@ class Loop:
         settings, ranks, holdings = self._settings, self._access.ranks, self._access.holdings
         self.step = self._resume()
         if self.step >= settings.total:
+            self._saver.catch_up_mirror()
             return
         outlook = Outlook(settings.total, settings.schedule.saves_between(self.step, settings.total))
         forecast = self._saver.preflight(self.step + 1, self.state, outlook)
@@ -94,6 +96,7 @@ class Loop:
                 statuses = call.gather(self._exit_status() or (news or NO_NEWS).exit_status)
                 status = call.broadcast(next(filter(None, statuses), 0))
                 self._lockstep.clear()
+            self._await_mirror(is_preempted=bool(status))
         if status:
             self._stop(status, f"step {self.step} is saved")
 
@@ -151,7 +154,10 @@ class Loop:
             is_due = not is_wanted and schedule.time_is_up()
             if deadline.is_set:
                 # The last save may have to wait for one in flight. Other ranks hear of the stop one step later.
-                seconds_to_save = 2 * max(schedule.durations, default=0.0)
+                mirror = self._access.mirror
+                seconds_to_save = 2 * (
+                    max(schedule.durations, default=0.0) + (mirror.keeper.seconds_per_copy() if mirror else 0)
+                )
                 status = status or OUT_OF_TIME * deadline.is_near(1 + self._lockstep.delay, seconds_to_save)
                 # Without one save behind it, the loop could not know how long the last one takes.
                 is_due = is_due or (not is_wanted and deadline.passes_halfway() and not schedule.durations)
@@ -170,11 +176,11 @@ class Loop:
         self._warn_of_gradients()
         started = clock()
         if self._settings.in_background:
-            future = self._saver.save_async(self.step, self.state, body.metrics)
+            future = self._saver.save_async(self.step, self.state, body.metrics, pin=body.pins)
             stall = clock() - began
             future.add_done_callback(note_cost)
         else:
-            self._saver.save(self.step, self.state, body.metrics)
+            self._saver.save(self.step, self.state, body.metrics, pin=body.pins)
             stall = clock() - began
             note_cost()
         schedule.restart_clock()
@@ -184,11 +190,19 @@ class Loop:
         try:
             self._saver.background.wait()
         except Exception:
-            self._saver.save(self.step, self.state, body.metrics)
+            self._saver.save(self.step, self.state, body.metrics, pin=body.pins)
             raise
-        checkpoint = self._saver.save(self.step, self.state, body.metrics)
+        checkpoint = self._saver.save(self.step, self.state, body.metrics, pin=body.pins)
         self._warn_of_gradients()
         return checkpoint
+
+    def _await_mirror(self, *, is_preempted: bool) -> None:
+        try:
+            self._saver.await_mirror(newest_only=is_preempted)
+        except (OSError, CheckpointError) as error:
+            if not is_preempted:
+                raise
+            warn(f"step {self.step} is saved, but not in the mirror: {error}")
 
     def _warn_of_gradients(self) -> None:
         if not self._has_warned_of_gradients and (optimizer := self._gradients.waiting_optimizer()):

@@ -13,14 +13,17 @@ from typing import Any
 from torch.autograd.graph import increment_version
 
 from ckptkit.catalog.contents import Contents
+from ckptkit.catalog.verification import problems_in
 from ckptkit.errors import CheckpointError, DamageError
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective
 from ckptkit.restore import generators
+from ckptkit.restore.frozen import FrozenSource, open_source
 from ckptkit.restore.source import Source
 from ckptkit.restore.together import Attempt
 from ckptkit.state.capture import RNG_PATH
 from ckptkit.state.decode import Decoder
+from ckptkit.state.live_classes import classes_in
 from ckptkit.state.match import match
 from ckptkit.state.plan import Plan
 from ckptkit.state.walk import show
@@ -44,6 +47,7 @@ class Prepared:
     """A checkpoint that fits the state, and whose every needed block has been checked."""
 
     source: Source
+    frozen: FrozenSource
     plan: Plan
     title: str
 
@@ -68,21 +72,24 @@ def prepare(
     call, record, manifest = attempt.call, attempt.record, attempt.record.manifest
     title = record.path + (" (a weights-only checkpoint)" if record.checkpoint.weights_only else "")
 
-    def index_and_match() -> tuple[Source, Plan]:
-        contents = opened.enter_context(Contents(attempt.run.storage, record, call.rank, call.size))
-        source = Source(contents, meter)
+    contents = attempt.on_every_rank(lambda: opened.enter_context(Contents(record, call.rank, call.size)))
+    source, frozen = open_source(contents, meter, opened)
+    if contents.left_out:
+        frozen.compare(state, call)
+
+    def match_here() -> Plan:
         plan = _match(source, state, options, call)
         if plan.lacks_anything and manifest.per_rank and call.size == manifest.world_size:
             contents.merge_ranks()  # the model may have been split in another way
             plan = _match(source, state, options, call) if contents.merged else plan
-        return source, plan
+        return plan
 
-    source, plan = attempt.on_every_rank(index_and_match)
+    plan = attempt.on_every_rank(match_here)
     _excuse_what_other_ranks_take(call, plan)
     plan.check(title, options.advice)
 
-    generator_states = source.allocate(source.contents.rng if options.rng else None)
-    room = _room_for_blocks(plan, ranks_on_host) if attempt.run.storage.is_remote else 0
+    generator_states = source.allocate(contents.rng if options.rng else None)
+    room = _room_for_blocks(plan, ranks_on_host) if record.storage.is_remote else 0
     attempt.on_every_rank(
         lambda: source.read_into(
             plan.fresh + generator_states, later=plan.in_place, every_block=call.size == 1, room=room
@@ -91,22 +98,24 @@ def prepare(
     plan.compare_values()
     plan.check(title, options.advice)
 
-    has_rng = options.rng and source.contents.rng is not None
+    has_rng = options.rng and contents.rng is not None
     if has_rng:
-        states = Decoder({each.name: each.target for each in generator_states}).decode(source.contents.rng, RNG_PATH)
+        states = Decoder({each.name: each.target for each in generator_states}).decode(contents.rng, RNG_PATH)
         generators.plan_globals(plan, states, state, manifest, call)
-    unmerged = [name for name in source.contents.entries if name in state and name not in source.contents.merged]
+    unmerged = [name for name in contents.entries if name in state and name not in contents.merged]
     plan.notes += generators.resizing_notes(manifest, call.size, unmerged, rng=has_rng)
-    return Prepared(source, plan, title)
+    if call.is_leader and (problems := problems_in(record, manifest.extras, Meter(on_advance=call.progress))):
+        plan.notes.append(f"the extras of {record.path} are damaged ({DamageError(*problems)}). The restore needs none")
+    return Prepared(source, frozen, plan, title)
 
 
 def _match(source: Source, state: State, options: Options, call: Collective) -> Plan:
     contents = source.contents
     nodes = {name: node for name, node in contents.entries.items() if name in state}
-    decoder = Decoder(source.stand_ins(list(nodes.values())), keep_objects=True)
+    decoder = Decoder(source.stand_ins(list(nodes.values())), keep_objects=True, live_classes=lambda: classes_in(state))
     saved = decoder.decode_entries(nodes)
     generators.branch_copied_generators(saved, contents.manifest, call)
-    plan = match(state, saved, decoder.origins, options.strict, contents.manifest.weights_entry)
+    plan = match(Plan(options.strict), state, saved, decoder, contents.manifest.weights_entry)
     for name in contents.entries:
         if name not in state:
             plan.unclaimed(show((name,)))

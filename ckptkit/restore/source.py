@@ -1,6 +1,6 @@
 """An open checkpoint as a source of tensors: stand-ins to match with, and `read_into` for the bytes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,11 +28,19 @@ _Blocks = dict[str, dict[int, list[Placement]]]
 
 
 class Source:
-    """No byte reaches a tensor unchecked. Every method raises DamageError for damage."""
+    """No byte reaches a tensor unchecked. Every method raises DamageError for damage.
 
-    def __init__(self, contents: Contents, meter: Meter) -> None:
+    read_left_out: what `read_into` calls, with its `requests` and `later`, for tensors that the checkpoint leaves out.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        meter: Meter,
+        read_left_out: Callable[[list[Request], list[Request]], None] | None = None,
+    ) -> None:
         self.contents = contents
-        self._meter = meter
+        self._meter, self._read_left_out = meter, read_left_out
         self._kept: dict[tuple[str, int], bytearray] = {}
 
     def stand_ins(self, root: Node) -> dict[str, Tensor]:
@@ -58,6 +66,11 @@ class Source:
         every_block: also check the blocks that nobody wants.
         room: bytes of host memory in which to keep the blocks of `later`, so that they are fetched only once.
         """
+        if (left_out := self.contents.left_out) and self._read_left_out is not None:
+            self._read_left_out(*([each for each in group if each.name in left_out] for group in (requests, later)))
+            requests, later = ([each for each in group if each.name not in left_out] for group in (requests, later))
+        elif left_out:
+            raise DamageError(Problem(names.MANIFEST, "a shared copy leaves tensors out"))
         direct = list(filter(takes_blocks, requests))
         blocks, again = self._blocks_for(direct), self._blocks_for(later)
         for file in self.contents.files.values():

@@ -30,6 +30,8 @@ class Candidate:
     name: str
     checksum: str
     is_thinned: bool
+    places: list[int]
+    """Where it is to be read, and where its twin lies if it has one: 0 for the directory, 1 for the mirror."""
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,22 @@ class Attempt:
 
 def choose_together(
     call: Collective,
-    run: Run,
+    runs: Sequence[Run],
     read: Callable[[Attempt], T],
     choose: Callable[[Run, Callable[[Committed], T]], Choice[T] | None],
 ) -> Choice[T] | None:
-    """Rank 0 runs `choose`, and every rank `read`s each checkpoint that it tries. Call it after a `gather`."""
+    """Rank 0 runs `choose`, and every rank `read`s each checkpoint that it tries. Call it after a `gather`.
+
+    runs: the directory, and its mirror if it has one.
+    """
+    run = runs[0]
 
     def lead(record: Committed) -> T:
         if record.problems:
             raise DamageError(*record.problems)
-        name, is_thinned = run.storage.split(record.path)[1], names.THINNED_NOTE in record.entries
-        call.broadcast(Candidate(name, record.manifest.checksum, is_thinned))
+        name, is_thinned = record.storage.split(record.path)[1], names.THINNED_NOTE in record.entries
+        places = [int(each.storage is not run.storage) for each in (record, record.twin) if each is not None]
+        call.broadcast(Candidate(name, record.manifest.checksum, is_thinned, places))
         try:
             _on_every_rank(call, run, record, lambda: None)  # meanwhile the others look for it
             result = read(Attempt(call, run, record))
@@ -75,19 +82,24 @@ def choose_together(
     while isinstance(order := call.broadcast(None), Candidate):
         found.clear()
         with suppress(DamageError):
-            record = _on_every_rank(call, run, None, lambda: _look_for(run, order))
+            record = _on_every_rank(call, run, None, lambda: _look_for(runs, order))
             found.append((record, read(Attempt(call, run, record))))
         call.gather(None)
     return None if order is None else Choice(*found[0], order)
 
 
-def _look_for(run: Run, candidate: Candidate) -> Committed:
-    path = run.storage.join(run.path, candidate.name)
+def _look_for(runs: Sequence[Run], candidate: Candidate) -> Committed:
+    (storage, path), *others = (
+        (runs[place].storage, runs[place].storage.join(runs[place].path, candidate.name)) for place in candidate.places
+    )
     with suppress(FormatError, FileNotFoundError):  # rank 0 found it intact, so this would be a stale view
-        if (manifest := read_manifest(run.storage, path)).checksum == candidate.checksum:
+        if (manifest := read_manifest(storage, path)).checksum == candidate.checksum:
             # Not a listing: with thousands of ranks, each would look at every other's files.
             entries = {names.THINNED_NOTE: Entry(0)} if candidate.is_thinned else {}
-            return Committed(path, names.parse_slot(candidate.name), Status.COMMITTED, entries, manifest=manifest)
+            record = Committed(
+                storage, path, names.parse_slot(candidate.name), Status.COMMITTED, entries, manifest=manifest
+            )
+            return replace(record, twin=next((replace(record, storage=s, path=p) for s, p in others), None))
     raise IncompleteFileError(_NOT_THERE)
 
 
@@ -117,7 +129,7 @@ def _all_problems(call: Collective, run: Run, record: Committed, outcomes: Seque
     """What the ranks found. An outcome of None is from a rank that never saw some file."""
     problems = [(file, text, tuple(tensors)) for each in outcomes for file, text, tensors in each or ()]
     if blind := [call.members[rank] for rank, each in enumerate(outcomes) if each is None]:
-        now = inspect(run.storage, record.path)
+        now = inspect(record.storage, record.path)
         if isinstance(now, Committed) and now.files == record.files and not now.problems:  # neither pruned nor damaged
             raise failures.as_error(failures.combine(dict.fromkeys(blind, failures.Failure(not_shared(call, run)))))
         problems += map(astuple, now.problems or [_NOT_THERE])

@@ -1,7 +1,5 @@
 """One save in flight on a thread, whose failure always reaches somebody."""
 
-import atexit
-import concurrent.futures.thread  # noqa: F401  (its exit hook must be older than ours)
 import os
 import sys
 import threading
@@ -11,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+from ckptkit import exit_hooks
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.errors import CheckpointError, logger
 from ckptkit.locks import ForkSafeLock
@@ -98,7 +97,7 @@ class Background:
         """Run a save on a thread. With `here` it runs in the calling thread, but fails in the same ways."""
         flight = self._flight = _Flight(title)
         _unseen.add(flight)
-        if not here and not _is_exiting:
+        if not here and not exit_hooks.is_exiting:
             # A daemon, so that an aborted save can't hold the process. `_finish_all` waits for any other.
             flight.thread = threading.Thread(target=flight.run, args=(work,), name="ckptkit-save", daemon=True)
             try:
@@ -107,7 +106,7 @@ class Background:
             except RuntimeError:
                 flight.thread = None
         flight.run(work, Exception)
-        if _is_exiting:
+        if exit_hooks.is_exiting:
             flight.result()
         return flight
 
@@ -149,12 +148,7 @@ class Background:
             raise KeyboardInterrupt
 
 
-_is_exiting = False
-
-
 def _finish_all() -> None:
-    global _is_exiting
-    _is_exiting = True
     for flight in list(_unseen):
         flight.join()
         if flight.failure is not None and flight in _unseen:
@@ -162,13 +156,6 @@ def _finish_all() -> None:
             traceback.print_exception(flight.failure)
 
 
-# Earlier than atexit, and also run in a child of multiprocessing. After it, thread pools refuse the work
-# that a store's driver gives them.
-try:
-    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
-except AttributeError:
-    atexit.register(_finish_all)
-except RuntimeError:
-    _is_exiting = True
+exit_hooks.finish_first(_finish_all)
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_unseen.clear)

@@ -37,6 +37,7 @@ class Written:
     rank_specific: list[str] = field(default_factory=list)
     """Those among them that have other parameters under the same names."""
     accelerator_seed: str | None = None
+    features: list[str] = field(default_factory=list)
 
 
 class RankFiles:
@@ -83,6 +84,7 @@ class RankFiles:
             sorted(self._per_rank),
             sorted(self._rank_specific),
             self._captured.accelerator_seed,
+            sorted(self._captured.features),
         )
 
     def _lay_out(self) -> None:
@@ -107,7 +109,7 @@ class RankFiles:
             self._texts[names.WEIGHTS_INDEX] = "weights", None, weight_index.dump(weight_map, size)
         if captured.is_full:
             entries = {name: tree.WEIGHTS_NODE if name == weights_entry else node for name, node in nodes.items()}
-            text = tree.dump({"entries": entries, "rng": captured.rng})
+            text = tree.dump({"entries": entries, "rng": captured.rng, "starting_values": captured.starting_values})
             self._texts[names.state_tree(rank)] = "state", rank or None, text
 
     def _add_tensor_file(
@@ -145,5 +147,6 @@ def build_manifest(
         shards=tuple(shards),
         per_rank=tuple(sorted({entry for report in reports for entry in report.per_rank})),
         rank_specific=tuple(sorted({entry for report in reports for entry in report.rank_specific})),
+        requires=tuple(sorted({feature for report in reports for feature in report.features})),
         has_common_generator=len(seeds) == 1 if len(reports) > 1 and None not in seeds else None,
     )

@@ -19,6 +19,7 @@ from ckptkit.formats.shards import Box, ShardGroup, tiles
 from ckptkit.ranks import Collective, failures, message
 from ckptkit.state.capture import Captured
 from ckptkit.state.table import Spread, TensorEntry
+from ckptkit.state.walk import show
 from ckptkit.tensors import fingerprints
 from ckptkit.tensors.memory import DTYPE_NAMES
 
@@ -41,6 +42,7 @@ class Outline:
     """The bytes of each tensor that belongs to this rank alone."""
     partitions: dict[str, list[Any]]
     """For each ZeRO optimizer: this rank's part of the tree, and whether it holds each parameter's state."""
+    saves_parameters: bool | None = None
     entries: dict[str, str] = field(default_factory=dict)
     """A digest of each entry's tree."""
     fingerprints: dict[str, str] = field(default_factory=dict)
@@ -96,6 +98,7 @@ def outline(captured: Captured, *, alone: bool, compare_in_full: bool = False) -
         shards=[[*layout, members] for layout, members in layouts.items()],
         per_rank={name: tensor.nbytes for name, tensor in by_spread[Spread.PER_RANK].items()},
         partitions={key: [each.pairs, each.held_here] for key, each in captured.partitions.items()},
+        saves_parameters=captured.saves_parameters,
     )
     if not alone:
         result.entries = {
@@ -116,6 +119,11 @@ def _spread_and_size(fingerprint: str) -> tuple[Spread, int]:
 
 def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> WritePlan:
     """Give every tensor a writer. `captured` is rank 0's."""
+    if {each.saves_parameters for each in outlines} - {None} == {False}:
+        raise UnsupportedStateError(
+            f"{show((captured.weights_entry,))} has parameters, and its state_dict() gives no element of them. Under "
+            "ZeRO-3, gather them first; to leave out frozen ones, use ckptkit.Trainable(model)."
+        )
     first = outlines[0]
     assignments = [Assignment() for _ in outlines]
     size = len(outlines) * _BYTES_PER_RANK
@@ -150,7 +158,8 @@ def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> Wri
     whole = {name: listed for name, listed in captured.tensors.items() if name not in sharded}
     if clashing := sharded.intersection(name for each in outlines for name in (*each.fingerprints, *each.per_rank)):
         raise UnsupportedStateError(f"{abbreviate(sorted(clashing), 3)} are sharded on some ranks and plain on others")
-    _assign_whole(captured, whole, movable, assignments, any(group.role == "weights" for group in shards))
+    variant = captured.weights_variant or ("replicated" if any(group.role == "weights" for group in shards) else None)
+    _assign_whole(captured, whole, movable, assignments, variant)
     partitions = _merge_partitions(outlines)
     for rank, assignment in enumerate(assignments):
         assignment.partitions = partitions if rank == 0 or assignment.entries else {}
@@ -201,7 +210,11 @@ def _assign_shards(
 
 
 def _assign_whole(
-    captured: Captured, whole: dict[str, TensorEntry], movable: set[str], assignments: list[Assignment], partial: bool
+    captured: Captured,
+    whole: dict[str, TensorEntry],
+    movable: set[str],
+    assignments: list[Assignment],
+    variant: str | None,
 ) -> None:
     """Fill rank 0's share, then rank 1's, and so on, so that the weights stay in as few files as may be."""
     share = max(SMALLEST_SHARE, sum(listed.tensor.nbytes for listed in whole.values()) / len(assignments))
@@ -231,10 +244,10 @@ def _assign_whole(
         files = [(writer, group) for writer, groups in by_rank.items() for group in groups]
         weight_map: dict[str, str] = {}
         for index, (writer, group) in enumerate(files):
-            file = names.tensor_file(role, index, len(files), partial=partial and role == "weights")
+            file = names.tensor_file(role, index, len(files), variant=variant if role == "weights" else None)
             assignments[writer].shared[file] = role, group
             weight_map |= dict.fromkeys(group, file)
-        if role == "weights" and len(files) > 1 and not partial:
+        if role == "weights" and len(files) > 1 and not variant:
             assignments[0].weight_map = weight_map
 
 

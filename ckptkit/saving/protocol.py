@@ -1,22 +1,31 @@
 """One save on one rank, from top to bottom.
 
-A save takes the same few rounds of messages whatever the number of ranks. `plan_save` divides the work and changes no
-file. A background save then copies this rank's share, and leaves `write_and_commit` to a thread.
+A save takes four rounds of messages, whatever the number of ranks. `plan_save` has the first two: they settle what is
+left out and who writes what. A background save then copies this rank's share, and leaves the other two, in
+`write_and_commit`, to a thread.
 """
 
 import socket
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from ckptkit.catalog import commit, names
+from ckptkit.catalog import commit, extras, names
+from ckptkit.catalog.commit import Claim
 from ckptkit.catalog.records import Checkpoint
-from ckptkit.catalog.writer import Reservation, RunWriter
+from ckptkit.catalog.run import Run
+from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import abbreviate
+from ckptkit.formats.frozen import LeftOut
+from ckptkit.formats.manifest import FileRecord, dump
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective, message, visibility
+from ckptkit.saving.extras import ExtraFiles
 from ckptkit.saving.files import RankFiles, Written, build_manifest
+from ckptkit.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
 from ckptkit.saving.plan import Assignment, WritePlan, divide, outline
 from ckptkit.state.capture import Captured
 
@@ -31,6 +40,18 @@ class Save:
     assignment: Assignment
     plan: WritePlan | None
     """Only rank 0 has it."""
+    left_out: LeftOut | None = None
+    """Only rank 0 has it."""
+
+
+@dataclass(frozen=True)
+class Remarks:
+    """What a checkpoint records beside its state. Rank 0's count."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    extras: ExtraFiles | None = None
+    is_pinned: bool = False
 
 
 @message
@@ -49,37 +70,57 @@ class Saved:
     warnings: list[str]
 
 
-def plan_save(call: Collective, step: int, captured: Captured, *, compare_in_full: bool = False) -> Save:
+def plan_save(
+    call: Collective,
+    step: int,
+    captured: Captured,
+    writer: RunWriter,
+    keeper: FrozenKeeper,
+    *,
+    compare_in_full: bool = False,
+    is_trial: bool = False,
+) -> Save:
+    # Round 1: the ranks mean the same save, and rank 0 decides which frozen tensors stay out of it.
     kind = "" if captured.is_full else " weights-only"
-    request = f"step {step}{kind} with weights {captured.weights_entry!r}"
-    own = outline(captured, alone=call.size == 1, compare_in_full=compare_in_full)
-    reports = call.gather([request, socket.gethostname(), own])
-    plan = None
-    if call.is_leader:
-        requests, hosts, outlines = zip(*reports, strict=True)
-        call.require_same("what to save", requests)
-        plan, crowding = divide(call, captured, list(outlines)), Counter(hosts)
-        for assignment, host in zip(plan.assignments, hosts, strict=True):
-            assignment.ranks_on_host = crowding[host]
-    return Save(call, step, captured, call.scatter(plan.assignments if plan else []), plan)
+    reports = call.gather([f"step {step}{kind} with weights {captured.weights_entry!r}", frozen_parts(captured)])
+    call.require_same("what to save", [request for request, _ in reports])
+    decision, left_out = None, None
+    if any(parts for _, parts in reports):
+        with writer.lock.turn:
+            writer.check(step)
+            decision, left_out = keeper.decide((parts for _, parts in reports), is_trial=is_trial)
+    if (omission := call.broadcast(decision)) is not None:
+        if omission.to_copy and not is_trial:
+            copy = _divide(call, step, as_shared_copy(captured, omission.to_copy), compare_in_full)
+            _write_shared_copy(copy, omission.copy, writer)
+            keeper.note_written(omission.copy)
+            captured.warnings += filter(None, [omission.warning])
+        for name in omission.left_out:
+            if name in captured.tensors and captured.tensors[name].frozen:
+                del captured.tensors[name]
+                captured.features.add("frozen")
+    # Round 2: every remaining tensor gets a writer.
+    return replace(_divide(call, step, captured, compare_in_full), left_out=left_out)
 
 
-def write_and_commit(save: Save, writer: RunWriter, metrics: dict[str, float], meter: Meter) -> Saved:
+def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Meter) -> Saved:
     call, captured, run = save.call, save.captured, writer.run
     with writer.lock.turn:
+        # Round 3: rank 0 locks the run and claims a directory. Every rank then writes and syncs its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
-        # Rank 0 locks the run and claims a directory. Every rank then writes and syncs its own files there.
-        path, reservation = _claim_directory(save, writer, meter)
+        path, claim = _claim_directory(save, run, lambda size: writer.reserve(save.step, size, meter))
         written = call.gather(files.write(run.storage, path, meter))
 
-        # Rank 0 alone commits and prunes, and tells the others.
+        # Round 4: rank 0 alone commits and prunes, and tells the others.
         verdict = None
-        if save.plan is not None and reservation is not None:
-            manifest = build_manifest(save.step, metrics, captured.weights_entry, save.plan.shards, written)
+        if save.plan is not None and claim is not None:
+            manifest = build_manifest(save.step, remarks.metrics, captured.weights_entry, save.plan.shards, written)
             visibility.await_files(call, run, path, manifest)
-            checkpoint = writer.commit(reservation, manifest, meter).checkpoint
+            extra_files, warnings = _write_extras(remarks.extras, run, path, meter)
+            manifest = replace(manifest, info=remarks.info, extras=extra_files, left_out=save.left_out)
+            checkpoint = writer.commit(claim, manifest, meter, is_pinned=remarks.is_pinned).checkpoint
             fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
-            verdict = Verdict(fields, _warnings_about(checkpoint, written, writer))
+            verdict = Verdict(fields, warnings + _warnings_about(checkpoint, written, writer))
         agreed: Verdict = call.broadcast(verdict)
     created = datetime.fromisoformat(agreed.fields["created"])
     return Saved(Checkpoint(**{**agreed.fields, "path": path, "created": created}), agreed.warnings)
@@ -89,25 +130,66 @@ def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
     """Raise what `write_and_commit` would raise before it wrote its first tensor, and leave nothing behind."""
     with writer.lock.turn:
         RankFiles(save.captured, save.assignment, save.call.rank)
-        _, reservation = _claim_directory(save, writer, meter)
+        _, claim = _claim_directory(save, writer.run, lambda size: writer.reserve(save.step, size, meter))
         save.call.gather(None)
-        if reservation is not None:
-            reservation.claim.abandon()
+        if claim is not None:
+            claim.abandon()
         save.call.broadcast(None)
 
 
-def _claim_directory(save: Save, writer: RunWriter, meter: Meter) -> tuple[str, Reservation | None]:
-    call, storage, reservation = save.call, writer.run.storage, None
+def _divide(call: Collective, step: int, captured: Captured, compare_in_full: bool) -> Save:
+    own = outline(captured, alone=call.size == 1, compare_in_full=compare_in_full)
+    reports, plan = call.gather([socket.gethostname(), own]), None
+    if call.is_leader:
+        hosts, outlines = zip(*reports, strict=True)
+        plan, crowding = divide(call, captured, list(outlines)), Counter(hosts)
+        for assignment, host in zip(plan.assignments, hosts, strict=True):
+            assignment.ranks_on_host = crowding[host]
+    return Save(call, step, captured, call.scatter(plan.assignments if plan else []), plan)
+
+
+def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:
+    """The frozen tensors take the same rounds as a checkpoint, but never in the background, so nothing is staged."""
+    call, run, meter = save.call, writer.run, Meter(on_advance=save.call.progress)
+    with writer.lock.turn:
+        files = RankFiles(save.captured, save.assignment, call.rank)
+        path, claim = _claim_directory(save, run, lambda size: writer.reserve_shared_copy(name, size, meter))
+        written = call.gather(files.write(run.storage, path, meter))
+        if save.plan is not None and claim is not None:
+            manifest = build_manifest(save.step, {}, save.captured.weights_entry, save.plan.shards, written)
+            visibility.await_files(call, run, path, manifest)
+            claim.commit(dump(manifest))
+        call.broadcast(None)
+
+
+def _claim_directory(save: Save, run: Run, reserve: Callable[[int], Claim]) -> tuple[str, Claim | None]:
+    call, storage, claim = save.call, run.storage, None
     call.gather(None)
     if save.plan is not None:
-        reservation = writer.reserve(save.step, save.plan.size, meter)
-        call.on_failure(reservation.claim.abandon)
-        reservation.claim.take()
-    path = storage.join(writer.run.path, call.broadcast(reservation and reservation.slot.name))
-    visibility.await_sight(call, writer.run, storage.join(path, names.MARKER))
+        claim = reserve(save.plan.size)
+        call.on_failure(claim.abandon)
+        claim.take()
+    path = storage.join(run.path, call.broadcast(claim and storage.split(claim.path)[1]))
+    visibility.await_sight(call, run, storage.join(path, names.MARKER))
     if not call.is_leader:
         call.on_failure(lambda: commit.withdraw(storage, path))
-    return path, reservation
+    return path, claim
+
+
+def _write_extras(
+    files: ExtraFiles | None, run: Run, path: str, meter: Meter
+) -> tuple[tuple[FileRecord, ...], list[str]]:
+    """Their records, and a warning if they could not be written. They never cost a save."""
+    if files is None:
+        return (), []
+    try:
+        return files.write(run.storage, path, meter), []
+    except OSError as error:
+        with suppress(OSError):
+            extras.remove(run.storage, path)
+        return (), [f"{path} was saved without its extras: {error}"]
+    finally:
+        files.discard()
 
 
 def _warnings_about(checkpoint: Checkpoint, written: list[Written], writer: RunWriter) -> list[str]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from ckptkit.access import RunAccess
@@ -16,9 +17,12 @@ from ckptkit.saving import protocol
 from ckptkit.saving.alone import check_save_without_group
 from ckptkit.saving.arguments import as_metrics
 from ckptkit.saving.background import Background
-from ckptkit.saving.protocol import Save
+from ckptkit.saving.extras import ExtraFiles, WriteExtras, as_info
+from ckptkit.saving.frozen import FrozenKeeper
+from ckptkit.saving.protocol import Remarks, Save
 from ckptkit.saving.room import Forecast, Outlook, warning_about_room
 from ckptkit.state.capture import capture, check_state
+from ckptkit.state.identity import Identity
 from ckptkit.tensors import host
 from ckptkit.tensors.staging import Staging
 
@@ -26,33 +30,37 @@ State = Mapping[str, Any]
 
 
 class Saver:
-    def __init__(self, access: RunAccess) -> None:
+    def __init__(self, access: RunAccess, info: State | None, extras: WriteExtras | None) -> None:
+        as_info(info)
+        if not (extras is None or callable(extras)):
+            raise TypeError(f"extras must be a function that takes a folder, not a {type(extras).__name__}")
         self.background = Background()
         self.last_step_begun: int | None = None
-        self._access = access
+        self._access, self._info, self._extras = access, info, extras
         self._staging = Staging()
+        self._frozen = FrozenKeeper(access.writer)
         self._has_saved = False
         self._warned_of: set[str] = set()
 
-    def save(self, step: int, state: State, metrics: State | None, *, weights_only: bool = False) -> Checkpoint:
+    def save(
+        self, step: int, state: State, metrics: State | None, *, weights_only: bool = False, pin: bool = False
+    ) -> Checkpoint:
         with self.background.turn():
             started, waited = time.monotonic(), self.background.seconds_waited()
             with self._access.ranks.call("save") as call:
-                numbers, save = as_metrics(metrics), self._plan(call, step, state, weights_only)
-                weights, self.last_step_begun = self._access.holdings.weights_of(state), save.step
+                save, remarks, weights = self._begin(call, step, state, metrics, weights_only, pin)
                 with self._access.meter(call, f"Saving step {save.step}") as meter:
-                    saved = protocol.write_and_commit(save, self._access.writer, numbers, meter)
-            self._access.holdings.note_saved(weights)
-            return self._report(call, saved, started, waited + time.monotonic() - started)
+                    saved = protocol.write_and_commit(save, self._access.writer, remarks, meter)
+            return self._end(call, saved, weights, started, waited + time.monotonic() - started)
 
     def save_async(
-        self, step: int, state: State, metrics: State | None, *, weights_only: bool = False
+        self, step: int, state: State, metrics: State | None, *, weights_only: bool = False, pin: bool = False
     ) -> Future[Checkpoint]:
         def finish() -> Checkpoint:
             with open_call, meter:
-                saved = protocol.write_and_commit(save, self._access.writer, numbers, meter)
-            self._access.holdings.note_saved(weights)
-            return self._report(call, saved, started, waited + (copied if is_staged else time.monotonic()) - started)
+                saved = protocol.write_and_commit(save, self._access.writer, remarks, meter)
+            stall = waited + (copied if is_staged else time.monotonic()) - started
+            return self._end(call, saved, weights, started, stall)
 
         def on_advance() -> None:
             self.background.stop_if_aborted()
@@ -63,15 +71,11 @@ class Saver:
             free_memory = host.free_memory()  # before any rank on this host takes its share
             with ExitStack() as stack:
                 call = stack.enter_context(self._access.ranks.call("save"))
-                numbers, save = as_metrics(metrics), self._plan(call, step, state, weights_only)
-                weights, self.last_step_begun = self._access.holdings.weights_of(state), save.step
-                if is_staged := self._stage(save, free_memory):
-                    meter = Meter(on_advance=on_advance)
-                else:
-                    self._warn_once(
-                        "host memory cannot hold a copy of the state, so saves run in the foreground until it can"
-                    )
-                    meter = self._access.meter(call, f"Saving step {save.step}")
+                save, remarks, weights = self._begin(call, step, state, metrics, weights_only, pin)
+                is_staged = self._stage(save, free_memory)
+                meter = (
+                    Meter(on_advance=on_advance) if is_staged else self._access.meter(call, f"Saving step {save.step}")
+                )
                 open_call, copied = stack.pop_all(), time.monotonic()
             title = f"the background save of step {save.step} to {self._access.writer.run.path}"
             return self.background.start(title, finish, here=not is_staged)
@@ -79,8 +83,14 @@ class Saver:
     def preflight(self, step: int, state: State, outlook: Outlook) -> Forecast:
         """Check that a loop's saves will work, before it trains."""
         with self.background.turn(), self._access.ranks.call("steps") as call:
+            if call.is_leader:
+                as_info(self._info)
+                if self._extras is not None:
+                    ExtraFiles(self._extras).discard()
             save = self._plan(call, step, state, weights_only=False, is_trial=True)
             protocol.preflight(save, self._access.writer, Meter(on_advance=call.progress))
+        if self._access.mirror is not None:
+            self._access.mirror.catch_up(call)
         forecast = Forecast(save, state)
         if call.is_leader and (warning := warning_about_room(self._access.writer, forecast.size_on_disk(), outlook)):
             warn(warning)
@@ -92,11 +102,56 @@ class Saver:
             forecast.size_to_stage(), forecast.memory_for_this_rank(host.free_memory()), forecast.device
         )
 
-    def close(self) -> None:
-        if self.background.settle():
-            self._access.writer.lock.close()
-            self._staging.release()
-            self.background.wait()
+    def catch_up_mirror(self) -> None:
+        """For a loop that has no step left: copy what the mirror lacks, as after a job that was killed at its end."""
+        if (mirror := self._access.mirror) is None:
+            return
+        with self.background.turn(), self._access.ranks.call("steps") as call, self._access.writer.lock.turn:
+            mirror.before_save(call, is_trial=False)
+            if call.is_leader and self._access.writer.run.slots():
+                self._access.writer.open()
+            mirror.catch_up(call)
+            call.agree()
+        self.await_mirror()
+
+    def await_mirror(self, *, newest_only: bool = False) -> None:
+        """On every rank: wait until the mirror has the newest checkpoint, and raise if it can't get it."""
+        if (mirror := self._access.mirror) is not None:
+            with self._access.ranks.call("steps") as call:
+                call.agree()  # first, so that the other ranks see rank 0's progress
+                with self._access.meter(call, "Copying to the mirror") as meter:
+                    mirror.wait(meter, newest_only=newest_only)
+                call.agree()
+
+    def close(self, *, waits_for_mirror: bool = True) -> None:
+        if not self.background.settle():
+            return
+        with ExitStack() as closing:
+            closing.callback(self.background.wait)
+            closing.callback(self._staging.release)
+            closing.callback(self._access.writer.lock.close)
+            if (mirror := self._access.mirror) is not None:
+                closing.callback(mirror.close)
+                if waits_for_mirror and not mirror.is_settled:
+                    with Meter("Copying to the mirror", self._access.progress) as meter:
+                        mirror.wait(meter)
+
+    def _begin(
+        self, call: Collective, step: int, state: State, metrics: State | None, weights_only: bool, pin: bool
+    ) -> tuple[Save, Remarks, dict[str, Identity]]:
+        remarks, save = Remarks(as_metrics(metrics), is_pinned=pin), self._plan(call, step, state, weights_only)
+        self.last_step_begun = save.step
+        if call.is_leader:
+            # Neither may cost a save. Their code is the user's, so it may raise anything.
+            try:
+                remarks = replace(remarks, info=as_info(self._info))
+            except Exception as error:
+                warn(f"step {save.step} is saved without its info: {type(error).__name__}: {error}")
+            try:
+                remarks = replace(remarks, extras=ExtraFiles(self._extras) if self._extras else None)
+            except Exception as error:
+                warn(f"step {save.step} is saved without its extras: {type(error).__name__}: {error}")
+        return save, remarks, self._access.holdings.weights_of(state)
 
     def _plan(self, call: Collective, step: int, state: State, weights_only: bool, *, is_trial: bool = False) -> Save:
         access, entry = self._access, self._access.weights_entry
@@ -116,9 +171,16 @@ class Saver:
         if position is not None:
             access.writer.move_to(position)
         captured = capture(state, entry, weights_only=weights_only, alone=call.size == 1)
-        for message in filter(None, [warning]):
+        if access.mirror is not None:
+            access.mirror.before_save(call, is_trial=is_trial)
+            access.mirror.give_warnings()
+        in_full = not (self._has_saved or is_trial)
+        save = protocol.plan_save(
+            call, step, captured, access.writer, self._frozen, compare_in_full=in_full, is_trial=is_trial
+        )
+        for message in filter(None, [warning, *captured.warnings]):
             self._warn_once(message)
-        return protocol.plan_save(call, step, captured, compare_in_full=not (self._has_saved or is_trial))
+        return save
 
     def _stage(self, save: Save, free_memory: int | None) -> bool:
         """Copy the tensors that this rank writes, so that the live state may change. False if they don't fit."""
@@ -127,10 +189,17 @@ class Saver:
         copies = self._staging.copy([each.tensor for each in listed], share)
         for each, copy in zip(listed, copies or (), strict=False):
             each.tensor = copy
+        if copies is None:
+            self._warn_once("host memory cannot hold a copy of the state, so saves run in the foreground until it can")
         return copies is not None
 
-    def _report(self, call: Collective, saved: protocol.Saved, started: float, stall: float) -> Checkpoint:
+    def _end(
+        self, call: Collective, saved: protocol.Saved, weights: dict[str, Identity], started: float, stall: float
+    ) -> Checkpoint:
         self._has_saved, checkpoint = True, saved.checkpoint
+        self._access.holdings.note_saved(weights)
+        if self._access.mirror is not None:
+            self._access.mirror.catch_up(call, checkpoint)
         if call.is_leader:
             size, seconds = size_text(checkpoint.size), time.monotonic() - started
             logger.info("saved step %d: %s in %.2f s, with a stall of %.2f s", checkpoint.step, size, seconds, stall)

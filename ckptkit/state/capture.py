@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
 
+from ckptkit.errors import UnsupportedStateError, abbreviate
 from ckptkit.formats.tree import Node
-from ckptkit.state import loaders, modules, optimizers, parallelism, rng
+from ckptkit.libraries import is_instance
+from ckptkit.state import loaders, modules, optimizers, parallelism, rng, settings
 from ckptkit.state.encode import Encoder
 from ckptkit.state.parameter_names import ParameterNames
-from ckptkit.state.table import Spread, TensorEntry
-from ckptkit.state.walk import Path, PerRank, is_stateful, show
+from ckptkit.state.table import Freezing, Spread, TensorEntry
+from ckptkit.state.walk import Marker, Path, PerRank, is_stateful, show, without_proxy
 
 RNG_PATH = ("$rng",)
 
@@ -28,16 +31,22 @@ class Partition(NamedTuple):
 
 @dataclass
 class Captured:
-    """`weights_entry` is None if the state has none."""
-
     is_full: bool = False
     entries: dict[str, Node] = field(default_factory=dict)
     weights_entry: str | None = None
+    """None if the state has none."""
+    weights_variant: str | None = None
+    """What the weights files' names say if they are not a whole model: "trainable" or "frozen"."""
+    saves_parameters: bool | None = None
+    """Whether any element of the weights entry's parameters is saved. None if it has no parameters."""
     rng: Node | None = None
     accelerator_seed: str | None = None
+    starting_values: dict[str, settings.Settings] = field(default_factory=dict)
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     partitions: dict[str, Partition] = field(default_factory=dict)
+    features: set[str] = field(default_factory=set)
     with_nan: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def check_state(state: Any) -> None:
@@ -49,13 +58,13 @@ def check_state(state: Any) -> None:
 
 
 def capture(
-    state: Mapping[str, Any], weights_entry: str | None, *, weights_only: bool, alone: bool, with_rng: bool = True
+    state: Mapping[str, Any], weights_entry: str | None, *, weights_only: bool, alone: bool, is_live: bool = True
 ) -> Captured:
-    objects = _ObjectEncoder(state, alone)
-    encoder, table = objects.encoder, objects.encoder.table
-    captured = Captured(
-        not weights_only, tensors=table.listed, partitions=objects.partitions, with_nan=encoder.with_nan
-    )
+    """is_live: whether the state belongs to this process's run, so that its generators and settings go with it."""
+    captured = Captured(not weights_only)
+    encoder = _ObjectEncoder(captured, state, alone).encoder
+    table = encoder.table
+    captured.tensors, captured.with_nan, captured.features = table.listed, encoder.with_nan, encoder.features
     # The weights first: the rest may refer to their tensors, and they must stand alone.
     if weights_entry is not None and weights_entry in state:
         table.scan_for_nan = table.in_weights = True
@@ -67,39 +76,56 @@ def capture(
             name: captured.entries[name] if name == weights_entry else encoder.encode(value, (name,))
             for name, value in state.items()
         }
-    if with_rng and not weights_only:
+    if encoder.not_allowed:
+        places = abbreviate([show(path) for path in encoder.not_allowed.values()], 3)
+        raise UnsupportedStateError(
+            f"{places}: a list, deque or set may be empty at a resume, so its classes can't come from live values. "
+            "Allow them in the program that saves and in the one that restores: "
+            f"torch.serialization.add_safe_globals([{', '.join(encoder.not_allowed)}])"
+        )
+    if is_live and not weights_only:
         table.spread = Spread.PER_RANK
         states = rng.capture_globals()
         captured.rng, captured.accelerator_seed = encoder.encode(states, RNG_PATH), rng.accelerator_seed(states)
+        captured.starting_values = settings.to_record(state)
     return captured
 
 
 class _ObjectEncoder:
-    def __init__(self, state: Mapping[str, Any], alone: bool) -> None:
+    """Encodes what has a `state_dict()`, and the markers around it."""
+
+    def __init__(self, captured: Captured, state: Mapping[str, Any], alone: bool) -> None:
         self.encoder = Encoder(self._encode, device_indices=alone)
-        self.partitions: dict[str, Partition] = {}
+        self._captured = captured
         self._names = ParameterNames(state)
+        self._freezing: Freezing | None = None
         self._inside_object = False
 
     def _encode(self, value: Any, path: Path) -> Node | None:
         loaders.refuse_bare(value, path)
         # An object inside another's state_dict() must come back as an object, not as its state.
-        if self._inside_object or not (isinstance(value, PerRank) or is_stateful(value)):
+        if self._inside_object and (isinstance(value, Marker) or is_stateful(value)):
+            return self.encoder.restricted(value, path)
+        if not (isinstance(value, Marker) or is_stateful(value)):
             return None
         table = self.encoder.table
-        outer = table.scan_for_nan, table.spread
-        if isinstance(value, PerRank):
-            table.spread = Spread.PER_RANK
+        outer = table.scan_for_nan, table.spread, self._freezing
+        if isinstance(value, Marker):
+            table.spread = Spread.PER_RANK if isinstance(value, PerRank) else table.spread
+            self._freezing = getattr(value, "_freezing", self._freezing)
+            if self._freezing and table.in_weights:
+                self._captured.weights_variant = "trainable"
             node = self.encoder.encode(value.obj, path)
         else:
             self._inside_object = True
-            state, about = self._encode_state(value, path)
+            state, about = self.encoder.with_counterpart(lambda: self._encode_state(without_proxy(value), path))
             self._inside_object = False
             node = {"type": "object", "about": about, "state": state}
-        table.scan_for_nan, table.spread = outer
+        table.scan_for_nan, table.spread, self._freezing = outer
         return node
 
     def _encode_state(self, value: Any, path: Path) -> tuple[Node, dict[str, Any]]:
+        captured = self._captured
         parallelism.refuse_unsupported(value, path)
         if parallelism.is_zero(value):
             self.encoder.table.spread = Spread.SHARD
@@ -107,13 +133,31 @@ class _ObjectEncoder:
             node, about = optimizers.encode_optimizer(self.encoder, value, state, path, self._names)
             own, node["map"]["state"] = node["map"]["state"], {"type": "dict", "pairs": []}
             partition = Partition(node["map"]["state"], own.get("pairs", []), parallelism.held_here(value))
-            self.partitions[show(path)] = partition
+            captured.partitions[show(path)] = partition
             return node, about
         state = loaders.state_dict_of(value)
+        if remedy := _why_nothing_is_saved(value, state):
+            captured.warnings.append(f"{show(path)} has nothing to save, so a resume will start it afresh. {remedy}")
+        if isinstance(value, nn.Module) and self.encoder.table.in_weights and any(True for _ in value.parameters()):
+            captured.saves_parameters = captured.saves_parameters or not modules.saves_no_parameter(value, state)
         if isinstance(value, nn.Module) and modules.has_named_keys(state):
-            return modules.encode_module(self.encoder, value, state, path), {"kind": "module"}
+            return modules.encode_module(self.encoder, value, state, path, self._freezing), modules.about_module(value)
         if isinstance(value, Optimizer) and optimizers.is_optimizer_state(state):
             return optimizers.encode_optimizer(self.encoder, value, state, path, self._names)
         if isinstance(value, SWALR):  # in torch 2.6 it holds a function, which the live one has too
             state = {key: each for key, each in state.items() if not callable(each)}
         return self.encoder.encode(state, path), {"class": type(value).__name__}
+
+
+def _why_nothing_is_saved(value: Any, state: Any) -> str | None:
+    """The way forward, for an object that holds data and whose `state_dict()` is empty."""
+    if not (state is None or (isinstance(state, Mapping) and not state)) or isinstance(value, torch.amp.GradScaler):
+        return None
+    if isinstance(value, nn.Module):
+        has_metric = any(is_instance(each, "torchmetrics.metric", "Metric") for each in value.modules())
+        return "Call persistent(True) on it." if has_metric else None
+    attributes = getattr(value, "__dict__", {}).values()
+    holds_data = any(
+        isinstance(each, int | float | list | dict | torch.Tensor) and type(each) is not bool for each in attributes
+    )
+    return "Have its state_dict() return its data." if holds_data else None

@@ -4,16 +4,18 @@ import base64
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckptkit.errors import FormatError
+from ckptkit.errors import FormatError, UnsupportedStateError
 from ckptkit.formats.tree import Node
-from ckptkit.state import restricted, rng, values
+from ckptkit.state import instances, restricted, rng, values
 from ckptkit.state.encode import COLLECTIONS, FACTORIES, MAPPINGS
+from ckptkit.state.instances import SavedInstance
 from ckptkit.state.walk import NAMESPACES, SCALARS, Path, SavedObject, show
 
 MapLocation = Callable[[Any, str], Any] | torch.device | str | dict[str, str] | None
@@ -24,17 +26,23 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeEr
 class Decoder:
     """Rebuilds values from their nodes. `tensors` may be stand-ins on the meta device.
 
-    keep_objects: mark what came from a `state_dict()` as a `SavedObject`.
+    keep_objects: mark what came from a `state_dict()` as a `SavedObject`, and leave instances without their class.
+    live_classes: gives the classes of a live state by name, which may be used beside the allowed ones.
     """
 
     def __init__(
-        self, tensors: Mapping[str, Tensor], *, map_location: MapLocation = "cpu", keep_objects: bool = False
+        self,
+        tensors: Mapping[str, Tensor],
+        *,
+        map_location: MapLocation = "cpu",
+        keep_objects: bool = False,
+        live_classes: Callable[[], Mapping[str, type]] = dict,
     ) -> None:
         self.origins: dict[int, tuple[Any, Node]] = {}
         """By id, each tensor or array that was made from a stored one, and that one's node."""
         self._tensors = tensors
         self._map_location = map_location
-        self._keep_objects = keep_objects
+        self._keep_objects, self._live_classes, self._is_in_key = keep_objects, live_classes, False
         self._made: dict[Any, Tensor] = {}
         self._by_type: dict[str, Callable[[Any, Path], Any]] = {
             **dict.fromkeys(MAPPINGS, self._mapping),
@@ -44,6 +52,9 @@ class Decoder:
             **{kind.__name__: self._namespace for kind in NAMESPACES},
             **dict.fromkeys(("UninitializedParameter", "UninitializedBuffer"), self._uninitialized),
             "object": self._object,
+            "instance": self._instance,
+            "subclass": self._subclass,
+            "own_shard": self._own_shard,
             "bytes": lambda node, path: self._bytes(node["data"]),
             "bytearray": lambda node, path: bytearray(self._bytes(node["data"])),
             "slice": lambda node, path: slice(*self._decode(node["items"], path)),
@@ -76,6 +87,48 @@ class Decoder:
         state = self._decode(node["state"], path)
         return SavedObject(state, dict(node["about"])) if self._keep_objects else state
 
+    @cached_property
+    def classes(self) -> dict[str, type]:
+        """The only classes that a checkpoint can name."""
+        return {**instances.allowed_classes(), **self._live_classes()}
+
+    def _instance(self, node: Any, path: Path) -> Any:
+        is_opaque = "state" in node
+        state = self._whole(node["state"], path) if is_opaque else self._mapping(node["attributes"], path)
+        saved = SavedInstance(node["class"], state, is_opaque)
+        if self._keep_objects and not self._is_in_key:
+            return saved
+        if (cls := self.classes.get(saved.class_name)) is not None and instances.kind_of(cls):
+            return instances.build(cls, saved)
+        if self._keep_objects:
+            raise UnsupportedStateError(not_allowed(show(path), saved.class_name))
+        if self._is_in_key:  # a dict can't be one
+            return state["name"] if is_opaque else tuple(instances.as_plain(saved).values())
+        return instances.as_plain(saved)
+
+    def _whole(self, node: Node, path: Path, *, as_key: bool = False) -> Any:
+        """Decode a value whose parts nobody matches, so that the instances in it get their classes at once."""
+        outer, self._is_in_key = self._is_in_key, as_key or self._keep_objects
+        value = self._decode(node, path)
+        self._is_in_key = outer
+        return value
+
+    def _subclass(self, node: Any, path: Path) -> Any:
+        cls: Any = instances.allowed_classes().get(node["class"])
+        if not hasattr(cls, "__tensor_unflatten__"):
+            raise UnsupportedStateError(not_allowed(show(path), node["class"]))
+        inner, context = self._mapping(node["inner"], path), self._whole(node["context"], path)
+        tensor = cls.__tensor_unflatten__(inner, context, torch.Size(node["shape"]), tuple(node["stride"]))
+        return self._with_flags(tensor, node)
+
+    def _own_shard(self, node: Any, path: Path) -> Any:
+        local = self._decode(node["local"], path)
+        if not self._keep_objects:
+            return local
+        stand_in = torch.empty(node["shape"], dtype=values.torch_constant(node["dtype"], torch.dtype), device="meta")
+        self.origins[id(stand_in)] = stand_in, {"own_shard": local, "box": node["box"], "path": path}
+        return stand_in
+
     def _generator(self, node: Any, path: Path) -> Any:
         """A generator of a device that this machine lacks stays its plain state."""
         state = Decoder(self._tensors).decode(node["state"], path)  # on the CPU, whatever `map_location` says
@@ -85,7 +138,9 @@ class Decoder:
 
     def _mapping(self, node: Any, path: Path) -> Any:
         result: Any = MAPPINGS[node["type"]]()
-        pairs = node["map"].items() if "map" in node else ((self._decode(k, path), v) for k, v in node["pairs"])
+        pairs = (
+            node["map"].items() if "map" in node else ((self._whole(k, path, as_key=True), v) for k, v in node["pairs"])
+        )
         for key, item in pairs:
             result[key] = self._decode(item, (*path, key))
         if isinstance(result, OrderedDict) and "attributes" in node:
@@ -97,7 +152,8 @@ class Decoder:
         return result
 
     def _collection(self, node: Any, path: Path) -> Any:
-        items = self._decode(node["items"], path)
+        is_set = node["type"] in ("set", "frozenset")
+        items = self._whole(node["items"], path, as_key=True) if is_set else self._decode(node["items"], path)
         return deque(items, node["maxlen"]) if node["type"] == "deque" else COLLECTIONS[node["type"]](items)
 
     def _namespace(self, node: Any, path: Path) -> Any:
@@ -176,6 +232,13 @@ class Decoder:
             return dtype
         array = np.ndarray(node.get("shape", ()), dtype, bytearray(self._bytes(node["data"])))
         return array[()] if node["type"] == "numpy.scalar" else array
+
+
+def not_allowed(where: str, class_name: str) -> str:
+    return (
+        f"{where} was saved as a {class_name}, and no live value has that class. Import it, and allow it here too "
+        "with torch.serialization.add_safe_globals."
+    )
 
 
 class _DeviceError(Exception):

@@ -5,6 +5,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timezone
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.formats.tree import MAX_DEPTH, Node
-from ckptkit.state import parallelism, restricted, rng, values
+from ckptkit.state import instances, parallelism, restricted, rng, values
 from ckptkit.state.table import Spread, TensorTable
 from ckptkit.state.walk import NAMESPACES, Path, leaves, show
 from ckptkit.tensors import accelerator
@@ -42,6 +43,11 @@ class Encoder:
         self.table = TensorTable()
         self.with_nan: list[str] = []
         """Watched values that can't be scanned as bytes, and were found to have NaN."""
+        self.features: set[str] = set()
+        """The features of the format that the nodes so far need."""
+        self.not_allowed: dict[str, Path] = {}
+        """Classes that a restore might not find among the live values, with the place of one instance of each."""
+        self._may_be_absent = False
         self._encode_object = encode_object
         self._device_indices = device_indices
 
@@ -56,15 +62,35 @@ class Encoder:
         if len(path) > MAX_DEPTH:
             raise UnsupportedStateError(f"{show(path[:6])}... contains itself, or nests deeper than {MAX_DEPTH} levels")
         if kind is list:
-            return self._elements(value, path)
+            return self.without_counterpart(lambda: self._elements(value, path))
         if MAPPINGS.get(kind.__name__) is kind:
             return self.mapping(value, path)
         if kind in COLLECTIONS.values():
             limit = {"maxlen": value.maxlen} if kind is deque else {}
-            return {"type": kind.__name__, "items": self._elements(value, path), **limit}
+            items = partial(self._elements, value, path)
+            return {
+                "type": kind.__name__,
+                "items": items() if kind is tuple else self.without_counterpart(items),
+                **limit,
+            }
         if kind in NAMESPACES:
             return {"type": kind.__name__, "attributes": self.mapping(vars(value), path)}
-        return self._leaf(value, path) or self._encode_object(value, path) or self._restricted(value, path)
+        node = self._leaf(value, path) or self._encode_object(value, path)
+        return node or self._instance(value, path) or self._subclass(value, path) or self.restricted(value, path)
+
+    def without_counterpart(self, encode: Callable[[], Node]) -> Node:
+        """Encode the contents of something that may be empty at a resume. Their classes must then be allowed."""
+        return self._with_absence(True, encode)
+
+    def with_counterpart(self, encode: Callable[[], Node]) -> Node:
+        """Encode the state of an object, which a resume must have too, even in a list."""
+        return self._with_absence(False, encode)
+
+    def _with_absence(self, may_be_absent: bool, encode: Callable[[], Node]) -> Node:
+        outer, self._may_be_absent = self._may_be_absent, may_be_absent
+        node = encode()
+        self._may_be_absent = outer
+        return node
 
     def mapping(self, value: Mapping[Any, Any], path: Path, encode_child: EncodeChild | None = None) -> Node:
         child = encode_child or (lambda key, item: self.encode(item, (*path, key)))
@@ -116,11 +142,44 @@ class Encoder:
             return self._numpy(value, path)
         return values.encode(value)
 
+    def _instance(self, value: Any, path: Path) -> Node | None:
+        kind: type = type(value)
+        if instances.kind_of(kind) is None:
+            return None
+        saved = instances.take_apart(value)
+        if self._may_be_absent and saved.class_name not in self._allowed:
+            self.not_allowed.setdefault(saved.class_name, path)
+        self.features.add("instances")
+        contents = "state" if saved.is_opaque else "attributes"
+        return {"type": "instance", "class": saved.class_name, contents: self.encode(saved.state, path)}
+
+    @cached_property
+    def _allowed(self) -> dict[str, type]:
+        return instances.allowed_classes()
+
+    def _subclass(self, value: Any, path: Path) -> Node | None:
+        """A tensor subclass that wraps plain tensors, as torchao's do. Those are stored like any others."""
+        name = instances.name_of(type(value))
+        if not (isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and name in self._allowed):
+            return None
+        inner, context = value.__tensor_flatten__()
+        self.features.add("tensor-subclasses")
+        return {
+            "type": "subclass",
+            "class": name,
+            "inner": self.mapping({key: getattr(value, key).detach() for key in inner}, path),
+            "context": self.without_counterpart(lambda: self.encode(context, (*path, "context"))),
+            "shape": list(value.shape),
+            "stride": list(value.stride()),
+            **({"parameter": True} if isinstance(value, nn.Parameter) else {}),
+            **({"requires_grad": True} if value.requires_grad else {}),
+        }
+
     def _tensor(self, tensor: Tensor, path: Path) -> Node:
         if tensor.is_meta:
             raise UnsupportedStateError(f"{show(path)} is on the meta device, so it has no values to save")
         if tensor.is_quantized or tensor.is_nested or tensor.layout not in (torch.strided, torch.sparse_coo):
-            return self._restricted(tensor, path)
+            return self.restricted(tensor, path)
         table = self.table
         outer = table.scan_for_nan, table.spread
         if is_parameter := isinstance(tensor, nn.Parameter):
@@ -153,8 +212,15 @@ class Encoder:
             local, box = local_part(dtensor)
         except UnsupportedStateError as error:
             raise UnsupportedStateError(f"{show(path)} is a DTensor that cannot be saved: {error}") from None
+        if type(local) not in (Tensor, nn.Parameter):
+            # Its inner tensors are no boxes of the whole, so it can only come back to this rank.
+            self.table.spread = Spread.PER_RANK
+            self.features.add("tensor-subclasses")
+            layout = {"shape": list(dtensor.shape), "dtype": values.torch_name(dtensor.dtype), "box": box}
+            return {"type": "own_shard", **layout, "local": self.encode(local.detach(), path)}
         node = self._dense(local, path, (tuple(dtensor.shape), box))
         node.pop("stride", None)
+        self.table.listed[node["name"]].dtensor = dtensor
         return node
 
     def _dense(self, tensor: Tensor, path: Path, shard_of: Any = None) -> dict[str, Any]:
@@ -190,7 +256,7 @@ class Encoder:
             raise UnsupportedStateError(f"{show(path)} has the NumPy dtype {dtype}, which cannot be stored")
         return self.encode(description, path)
 
-    def _restricted(self, value: Any, path: Path) -> Node:
+    def restricted(self, value: Any, path: Path) -> Node:
         for inner, leaf in leaves(value, path):
             if is_dtensor(leaf) or parallelism.is_old_shard(leaf):
                 raise UnsupportedStateError(
@@ -204,7 +270,12 @@ class Encoder:
                 and _has_nan(leaf)
             ):
                 self.with_nan.append(show(inner))
-        return {"type": "restricted", "class": restricted.class_name(value), "data": self._bytes(data, path)}
+        # The bytes name the tensors' devices, so ranks with equal values need not have equal bytes.
+        outer = self.table.spread
+        self.table.spread = Spread.BUFFER if outer is Spread.REPLICATED else outer
+        node = {"type": "restricted", "class": instances.name_of(type(value)), "data": self._bytes(data, path)}
+        self.table.spread = outer
+        return node
 
 
 def _has_nan(tensor: Tensor) -> bool:

@@ -1,19 +1,29 @@
 """Data loaders as entries of a state."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ckptkit.errors import UnsupportedStateError
+from ckptkit.state import framework_loaders
 from ckptkit.state.walk import Path, is_stateful, show
 
 
 def refuse_bare(value: Any, path: Path) -> None:
-    if isinstance(value, DataLoader) and not is_stateful(value):
-        is_iterable = isinstance(value.dataset, IterableDataset)
+    inner = framework_loaders.plain_loader(value)
+    if isinstance(inner, DataLoader) and not is_stateful(inner):
+        is_iterable = isinstance(inner.dataset, IterableDataset)
         remedy = "use torchdata's StatefulDataLoader" if is_iterable else "wrap it as ckptkit.ResumableLoader(loader)"
         raise UnsupportedStateError(f"{show(path)} is a DataLoader, which does not know its position: {remedy}")
+
+
+def present_state(live: Any) -> Any:
+    """An object's state as a guide, or None: some objects have none to give before their first use."""
+    with suppress(Exception):
+        return state_dict_of(live)
+    return None
 
 
 def state_dict_of(value: Any) -> Any:

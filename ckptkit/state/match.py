@@ -12,23 +12,36 @@ from torch.nn.parameter import is_lazy
 
 from ckptkit import torch_private
 from ckptkit.errors import StateMismatchError
-from ckptkit.state import loaders, rng
+from ckptkit.state import instances, loaders, rng
+from ckptkit.state.decode import Decoder
+from ckptkit.state.instances import SavedInstance
 from ckptkit.state.objects import describe, plan_object
 from ckptkit.state.optimizers import is_optimizer_state
 from ckptkit.state.parameter_names import ParameterNames
-from ckptkit.state.placement import Origins, Placer
+from ckptkit.state.placement import Placer
 from ckptkit.state.plan import Plan, Stage
-from ckptkit.state.walk import NAMESPACES, SCALARS, SEQUENCES, Path, PerRank, SavedObject, is_stateful, leaves, show
+from ckptkit.state.walk import (
+    NAMESPACES,
+    SCALARS,
+    SEQUENCES,
+    Marker,
+    Path,
+    PerRank,
+    SavedObject,
+    is_stateful,
+    leaves,
+    show,
+    without_proxy,
+)
 from ckptkit.tensors.memory import has_plain_storage
 from ckptkit.tensors.sharded import is_dtensor
 
 
 def match(
-    state: MutableMapping[str, Any], saved: Mapping[str, Any], origins: Origins, strict: bool, weights_entry: str | None
+    plan: Plan, state: MutableMapping[str, Any], saved: Mapping[str, Any], decoder: Decoder, weights_entry: str | None
 ) -> Plan:
-    """Plan how `state` becomes what was saved. Nothing is changed."""
-    plan = Plan(strict)
-    matcher = _Matcher(plan, Placer(plan, origins, state), ParameterNames(state), weights_entry)
+    """Fill `plan` with how `state` becomes `saved`, which came from `decoder`. Nothing is changed."""
+    matcher = _Matcher(plan, Placer(plan, decoder, state), ParameterNames(state), weights_entry)
     try:
         matcher.entries(state, saved, (), is_model=False)
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # saved data may have any form at all
@@ -87,15 +100,23 @@ class _Matcher:
         """`fixed` says that the value belongs to a model; `any_shape` that it is part of a history."""
         if type(live) in SCALARS and type(saved) in SCALARS:
             return saved
-        if isinstance(live, PerRank):
+        if isinstance(live, Marker):
             new = self._value(live.obj, saved, path, fixed=fixed)
             return live if new is live.obj else PerRank(new)
         if isinstance(live, Tensor) and isinstance(saved, Tensor):
             return self._tensor(live, saved, path, fixed or _is_anchor(live), any_shape)
-        if is_stateful(live):
-            plan_object(self.plan, self._placer, self._names, live, saved, path)
-            return live
         loaders.refuse_bare(live, path)
+        if is_stateful(live):
+            plan_object(self.plan, self._placer, self._names, without_proxy(live), saved, path)
+            return live
+        if instances.kind_of(kind := type(live)) and kind is type(saved):  # as torch's restricted loader gives it
+            saved = instances.take_apart(saved)
+        if isinstance(saved, SavedInstance) and instances.kind_of(kind):
+            return self._instance(live, saved, path)
+        if isinstance(saved, SavedInstance) and kind is dict:
+            saved = instances.as_plain(saved)
+        elif instances.kind_of(kind) not in (None, "enum", "namedtuple") and isinstance(saved, dict):
+            return self._instance(live, SavedInstance("dict", saved, instances.is_opaque(kind)), path)
         if is_optimizer_state(live):
             self.plan.conflict(
                 f"{show(path)} is an optimizer's state_dict(), a copy: filling it would restore nothing. "
@@ -125,6 +146,31 @@ class _Matcher:
             self.plan.conflict(f"{show(path)} is {describe(live)} here, and {describe(saved)} in the checkpoint")
         else:
             return self._placer.place(saved, live)
+        return live
+
+    def _instance(self, live: Any, saved: SavedInstance, path: Path) -> Any:
+        """A frozen instance is replaced, and any other filled in place."""
+        kind = type(live)
+        if saved.class_name != instances.name_of(kind) and saved.class_name in self._placer.classes:
+            return self._replace(live, saved, path)  # another class, and not this one under an earlier name
+        if saved.is_opaque != instances.is_opaque(kind):
+            self.plan.conflict(f"{show(path)} is {describe(live)} here, and {describe(saved)} in the checkpoint")
+            return live
+        if saved.is_opaque:
+            saved.state = self._placer.place(saved.state, instances.take_apart(live).state)
+        else:
+            present = instances.attributes_of(live)
+            for name in present.keys() - saved.state.keys():
+                self.plan.keeps_its_value(show((*path, name)), is_object=_holds_anchor(present[name]))
+            saved.state = {
+                name: self._value(present[name], value, (*path, name)) if name in present else self._placer.place(value)
+                for name, value in saved.state.items()
+            }
+            if all(name in present and value is present[name] for name, value in saved.state.items()):
+                return live
+        if instances.is_frozen(live) or not self._may_fill(id(live), saved):
+            return instances.build(kind, saved, live)
+        self.plan.add(Stage.OTHERS, path, lambda: instances.fill(live, saved))
         return live
 
     def _may_fill(self, identity: Any, saved: Any) -> bool:

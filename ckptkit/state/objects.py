@@ -1,7 +1,6 @@
 """Planning the restore of one object that has `load_state_dict`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ckptkit.state import loaders, modules, optimizers, parallelism
+from ckptkit.state.instances import SavedInstance
+from ckptkit.state.module_matching import plan_module
 from ckptkit.state.optimizer_matching import plan_optimizer
 from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.placement import Placer
@@ -24,7 +25,7 @@ def plan_object(plan: Plan, placer: Placer, names: ParameterNames, live: Any, sa
         plan.missing(f"{show(path)} (saved empty)")
     elif isinstance(live, nn.Module) and modules.has_named_keys(present := live.state_dict()):
         if kind != "optimizer" and modules.has_named_keys(state):
-            modules.plan_module(plan, placer, live, present, state, path, from_plain_data=kind is None)
+            plan_module(plan, placer, live, present, state, path, from_plain_data=kind is None)
         else:
             plan.conflict(f"{show(path)} is a module here, and {describe(saved)} in the checkpoint")
     elif isinstance(live, Optimizer) and optimizers.is_optimizer_state(state):
@@ -32,28 +33,22 @@ def plan_object(plan: Plan, placer: Placer, names: ParameterNames, live: Any, sa
     elif _is_another_kind(live, state, about):
         plan.conflict(f"{show(path)} is a {type(live).__name__} here, and {describe(saved)} in the checkpoint")
     else:
-        has_tensors = any(isinstance(leaf, Tensor) for _, leaf in leaves(state))
-        state = placer.place(state, _present_state(live) if has_tensors else None)
+        needs_guide = any(isinstance(each, Tensor | SavedInstance) for _, each in leaves(state, containers=True))
+        state = placer.place(state, loaders.present_state(live) if needs_guide else None)
         plan.add(Stage.OTHERS, path, lambda: loaders.load_into(live, state))
 
 
 def describe(saved: Any) -> str:
     if isinstance(saved, SavedObject):
         return f"the state of a {saved.about.get('class') or saved.about.get('algorithm') or saved.about.get('kind')}"
-    return f"a {type(saved).__name__}"
+    return f"a {saved.class_name if isinstance(saved, SavedInstance) else type(saved).__name__}"
 
 
 def _is_another_kind(live: Any, state: Any, about: dict[str, Any]) -> bool:
     """Schedulers accept any dict. A class that was only renamed still has the same keys."""
     if about.get("class") == type(live).__name__ or not (about or isinstance(live, Optimizer)):
         return False
-    present = _present_state(live)
+    present = loaders.present_state(live)
     if not isinstance(present, Mapping):
         return False
     return not isinstance(state, Mapping) or present.keys() != state.keys()
-
-
-def _present_state(live: Any) -> Any:
-    with suppress(Exception):  # only a guide, and some objects have no state to give before their first use
-        return loaders.state_dict_of(live)
-    return None

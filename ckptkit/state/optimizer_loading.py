@@ -105,12 +105,28 @@ def _reuse_memory(earlier: Any, loaded: Any, reused: dict[int, Tensor]) -> None:
             _reuse_memory(old, new, reused)
         elif old is new:
             reused[id(old)] = new
+        elif (inner := _inner_pairs(old, new)) is not None:
+            for old_part, new_part in inner:
+                old_part.copy_(new_part)
+            reused[id(old)] = loaded[key] = old
         elif id(old) in reused:  # as with one learning rate for all groups
             loaded[key] = old if _is_alike(old, new) and torch.equal(old, new) else new
         elif _is_alike(old, new) and not torch_private.is_view(new):
             with torch.inference_mode():
                 old.copy_(new)
             reused[id(old)] = loaded[key] = old
+
+
+def _inner_pairs(old: Any, new: Any) -> list[tuple[Tensor, Tensor]] | None:
+    """For two tensors of one wrapping subclass, such as 8-bit moments: their inner tensors, if those are alike."""
+    old, new = (torch_private.local_tensor(each) if is_dtensor(each) else each for each in (old, new))
+    if type(old) is not type(new) or not hasattr(old, "__tensor_flatten__"):
+        return None
+    names, context = old.__tensor_flatten__()
+    if (names, context) != new.__tensor_flatten__():
+        return None
+    pairs = [(getattr(old, name), getattr(new, name)) for name in names]
+    return pairs if all(_is_alike(*pair) for pair in pairs) else None
 
 
 def _is_alike(old: Tensor, new: Tensor) -> bool:

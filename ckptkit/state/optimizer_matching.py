@@ -120,6 +120,7 @@ def _saved_parameters(saved: dict[str, Any], about: dict[str, Any]) -> list[_Sav
         given_names = iter(group.get("param_names", ()))
         for index in group["params"]:
             name, shape, dtype = next(noted, (None, None, None))
+            name = name and name.replace("._forward_module.", ".")  # format 1 kept the name of Fabric's wrapper
             parameters.append(_SavedParameter(index, number, name, shape, dtype, next(given_names, None)))
     return parameters
 

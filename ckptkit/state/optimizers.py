@@ -50,9 +50,11 @@ def encode_optimizer(
     def encode_part(key: str, part: Any) -> Node:
         table.scan_for_nan = key != "param_groups"
         table.treat_as(Spread.REPLICATED if table.scan_for_nan else Spread.UNKNOWN, outer)
+        if key == "param_groups":  # a list, but the live optimizer has its counterpart
+            return [encoder.encode(group, (*path, key, number)) for number, group in enumerate(part)]
         if key != "state":
             return encoder.encode(part, (*path, key))
-        return encoder.mapping(part, path, encode_state)
+        return encoder.without_counterpart(lambda: encoder.mapping(part, path, encode_state))
 
     return encoder.mapping({**state, "param_groups": groups}, path, encode_part), about
 

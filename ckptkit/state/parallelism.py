@@ -47,7 +47,7 @@ def has_dtensors(value: Any) -> bool:
 
 def is_divided(value: Any) -> bool:
     """Whether other ranks hold parts of this entry of a state."""
-    found = (leaf for _, leaf in leaves(value, enter_markers=False))
+    found = (leaf for _, leaf in leaves(value, markers=True))
     return any(isinstance(leaf, PerRank) or is_zero(leaf) for leaf in found) or has_dtensors(value)
 
 

@@ -14,27 +14,31 @@ from torch.nn.parameter import is_lazy
 
 from ckptkit import torch_private
 from ckptkit.formats.shards import Box
-from ckptkit.formats.tree import Node
+from ckptkit.state import instances
+from ckptkit.state.decode import Decoder, not_allowed
+from ckptkit.state.instances import SavedInstance
 from ckptkit.state.plan import Plan
 from ckptkit.state.rng import accelerator_in_use
-from ckptkit.state.walk import NAMESPACES, SCALARS, children, leaves
+from ckptkit.state.walk import NAMESPACES, SCALARS, children, leaves, show
 from ckptkit.tensors import accelerator
 from ckptkit.tensors.accelerator import HOST
 from ckptkit.tensors.memory import DTYPE_NAMES, allocate, has_plain_storage
 from ckptkit.tensors.read import Request
 from ckptkit.tensors.sharded import from_local, host_twin, is_dtensor, local_box
 
-Origins = Mapping[int, tuple[Any, Node]]
-
 
 class Placer:
-    def __init__(self, plan: Plan, origins: Origins, state: Mapping[str, Any]) -> None:
+    def __init__(self, plan: Plan, decoder: Decoder, state: Mapping[str, Any]) -> None:
         self.entry: Any = None
         """The live entry that is being matched."""
-        self._plan, self._origins, self._state = plan, origins, state
+        self._plan, self._decoder, self._origins, self._state = plan, decoder, decoder.origins, state
         self._made: dict[Any, tuple[Any, Any]] = {}
         self._streamed: dict[Any, str] = {}
         self._homes: dict[tuple[int, str], torch.device | None] = {}
+
+    @property
+    def classes(self) -> Mapping[str, type]:
+        return self._decoder.classes
 
     def place(self, saved: Any, like: Any = None, default: torch.device | None = None) -> Any:
         """`saved`, with each tensor where its counterpart in `like` is. Containers are changed in place.
@@ -60,6 +64,9 @@ class Placer:
             return saved if is_lazy(saved) or is_dtensor(saved) else place_tensor(saved, like)
         if isinstance(saved, np.ndarray):
             return self._new_array(saved)
+        if isinstance(saved, SavedInstance):
+            return self._new_instance(saved, like, place_tensor)
+        is_instance = instances.kind_of(kind := type(saved)) not in (None, "namedtuple")
         if (contents := children(saved)) is None:
             return saved
         counterparts, changed = children(like) or {}, {}
@@ -71,6 +78,8 @@ class Placer:
         if changed and isinstance(saved, tuple):
             items = [changed.get(index, item) for index, item in enumerate(saved)]
             return saved._make(items) if hasattr(saved, "_make") else type(saved)(items)
+        if is_instance and changed:
+            return instances.build(kind, SavedInstance(instances.name_of(kind), changed), saved)
         for key, placed in changed.items():
             (vars(saved) if isinstance(saved, NAMESPACES) else saved)[key] = placed
         return saved
@@ -78,6 +87,7 @@ class Placer:
     def on_device(self, saved: Tensor, device: torch.device) -> Tensor:
         """A tensor of its own with the saved values. Tied tensors stay tied."""
         name = self._unread_name(saved)
+        self._own_shard(saved, None)
         if self._plan.has_findings or (name is None and accelerator.device_of(saved) == device):
             return saved
         if (key := (id(saved), device)) not in self._made:
@@ -100,10 +110,12 @@ class Placer:
         on_host = on_host and saved.shape == like.shape
         if (key := (id(saved), id(like.device_mesh), like.placements, on_host)) not in self._made:
             box, name = local_box(like, saved.shape), self._unread_name(saved)
+            if (own := self._own_shard(saved, box)) is not None:
+                return from_local(own.to(like.device), like, saved.shape)
             local = allocate(box.size if box else (0,), saved.dtype, None, HOST if on_host else like.device)
             if box and name is not None:
                 self._request(name, local, box)
-            elif box:
+            elif box and not self._plan.has_findings:
                 local.copy_(saved.detach()[box.within(Box.whole(saved.shape))])
             self._made[key] = saved, host_twin(local, like) if on_host else from_local(local, like, saved.shape)
         return self._made[key][1]
@@ -131,6 +143,26 @@ class Placer:
             self._plan.in_place.append(Request(name, target, box))
         return self._streamed[memory] == name
 
+    def _new_instance(self, saved: SavedInstance, like: Any, place_tensor: Callable[[Tensor, Any], Any]) -> Any:
+        cls = self.classes.get(saved.class_name, type(like))
+        if instances.kind_of(cls) is None:
+            self._plan.conflict(not_allowed("a value", saved.class_name).removesuffix("."))
+            return saved
+        guide = instances.take_apart(like).state if type(like) is cls else None
+        saved.state = self.map_tensors(saved.state, guide, place_tensor)
+        return instances.build(cls, saved)
+
+    def _own_shard(self, saved: Tensor, box: Box | None) -> Tensor | None:
+        """This rank's part of a sharded tensor subclass, if `saved` is one. It fits only the box that it came from."""
+        _, node = self._origins.get(id(saved), (None, {}))
+        if "own_shard" not in node:
+            return None
+        if box is None or node["box"] != list(map(list, box)):
+            self._plan.conflict(
+                f"{show(node['path'])} is a sharded tensor subclass, and needs the layout that it was saved on"
+            )
+        return None if self._plan.has_findings else node["own_shard"]
+
     def _request(self, name: str, target: Tensor, box: Box | None = None) -> Tensor:
         self._plan.fresh.append(Request(name, target, box))
         return target
@@ -138,7 +170,7 @@ class Placer:
     def _unread_name(self, saved: Any) -> str | None:
         """The stored tensor that a stand-in stands for. None for a value that has its contents already."""
         _, node = self._origins.get(id(saved), (None, None))
-        return node["name"] if node and ("stand_in" in node or saved.is_meta) else None
+        return node.get("name") if node and ("stand_in" in node or saved.is_meta) else None
 
     def _new_array(self, saved: Any) -> Any:
         if self._unread_name(saved) is None or self._plan.has_findings:

@@ -27,8 +27,17 @@ class _Action(NamedTuple):
 
 
 class Plan:
-    def __init__(self, strict: bool) -> None:
-        self.strict = strict
+    """What a restore or a warm start will do, and all that it has found wrong.
+
+    trusts_hooks: whether keys that a module's own load hooks convert count as fitting.
+    is_skipped: tells a module's keys that are neither loaded nor missed.
+    """
+
+    def __init__(
+        self, strict: bool, *, trusts_hooks: bool = False, is_skipped: Callable[[str], bool] = lambda key: False
+    ) -> None:
+        self.strict, self.trusts_hooks, self.is_skipped = strict, trusts_hooks, is_skipped
+        self.loads_any_tensor = False
         self.notes: list[str] = []
         self.fresh: list[Request] = []
         """New tensors, which are filled while the checkpoint is checked."""
@@ -51,6 +60,13 @@ class Plan:
         """Note something that the state has and the checkpoint lacks."""
         self.lacks_anything = True
         (self._findings["missing"] if self.strict else self._left_alone).append(what)
+
+    def keeps_its_value(self, what: str, *, is_object: bool) -> None:
+        """Note an attribute that the checkpoint lacks. A new plain field of a config only warns."""
+        if is_object:
+            self.missing(what)
+        else:
+            self._left_alone.append(what)
 
     def unexpected(self, what: str) -> None:
         """Note a saved key that the live object lacks."""

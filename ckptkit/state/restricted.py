@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ckptkit.errors import UnsupportedStateError
+from ckptkit.state.instances import name_of
 from ckptkit.state.walk import Path, show
 
 
@@ -22,7 +23,7 @@ def dump(value: Any, path: Path) -> memoryview:
         raise
     except Exception as error:
         raise UnsupportedStateError(
-            f"{show(path)} is a {class_name(value)}, which cannot be stored and loaded safely ({cause(error)}). "
+            f"{show(path)} is a {name_of(type(value))}, which cannot be stored and loaded safely ({cause(error)}). "
             "Convert it to plain data, give it state_dict() and load_state_dict(), or allow its class with "
             "torch.serialization.add_safe_globals."
         ) from None
@@ -39,11 +40,6 @@ def load(data: bytes, path: Path, map_location: Any) -> Any:
             f"{show(path)} cannot be loaded safely in this process ({cause(error)}). If the saving program "
             "allowed a class with torch.serialization.add_safe_globals, allow it here too."
         ) from None
-
-
-def class_name(value: Any) -> str:
-    kind = type(value)
-    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _load(buffer: io.BytesIO, map_location: Any) -> Any:

@@ -105,6 +105,16 @@ def seeded(seed: int, others: Sequence[Any] = ()) -> Iterator[None]:
             set_state(generator, state)
 
 
+@contextmanager
+def left_alone() -> Iterator[None]:
+    """Put the global generators back after this block, so that it draws none of the run's numbers."""
+    put_back = plan_globals(capture_globals(), lambda note: None)
+    try:
+        yield
+    finally:
+        put_back()
+
+
 def branch(generator: Any, salt: str) -> None:
     """Put a generator on a new stream that depends on its state and on `salt`."""
     reseed(generator, seed_from(state_of(generator), salt))

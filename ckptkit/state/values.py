@@ -6,6 +6,7 @@ from datetime import date, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import torch
 from torch.torch_version import TorchVersion
@@ -42,6 +43,7 @@ _KINDS: dict[type, _Kind] = {
     range: _Kind(
         "range", lambda r: [hex(r.start), hex(r.stop), hex(r.step)], lambda parts: range(*(int(p, 16) for p in parts))
     ),
+    UUID: _Kind("UUID", str, UUID),
     Decimal: _Kind("Decimal", str, Decimal),
     Fraction: _Kind(
         "Fraction", lambda f: [hex(f.numerator), hex(f.denominator)], lambda p: Fraction(int(p[0], 16), int(p[1], 16))

@@ -4,12 +4,16 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from ckptkit.formats.tree import MAX_DEPTH
+from ckptkit.libraries import loaded_class
+from ckptkit.state import instances
+from ckptkit.state.instances import SavedInstance
 
 Path = tuple[Any, ...]
 
@@ -18,11 +22,27 @@ NAMESPACES = (Namespace, SimpleNamespace)
 SEQUENCES = (list, tuple, deque)
 
 
+# What Accelerate's `prepare` and Fabric's `setup` return, and the attribute that holds the object itself.
+_PROXIES = (
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
+    ("lightning.fabric.wrappers", "_FabricModule", "_original_module"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer", "optimizer"),
+    ("lightning_fabric.wrappers", "_FabricModule", "_original_module"),
+    ("lightning_fabric.wrappers", "_FabricOptimizer", "optimizer"),
+)
+
+
 @dataclass
-class PerRank:
-    """In a state, marks a module or optimizer whose plain tensors really differ between ranks."""
+class Marker:
+    """In a state, says how its one attribute is to be saved."""
 
     obj: Any
+
+
+@dataclass
+class PerRank(Marker):
+    """In a state, marks a module or optimizer whose plain tensors really differ between ranks."""
 
 
 @dataclass
@@ -50,8 +70,30 @@ def is_stateful(value: Any) -> bool:
         return False
 
 
+def without_proxy(value: Any) -> Any:
+    """The object that a training framework's stand-in forwards to. Any other value is itself."""
+    kind: Any = type(value)
+    attribute = _proxied_attribute(kind)
+    return value if attribute is None else without_proxy(getattr(value, attribute))
+
+
+def unmarked(value: Any) -> Any:
+    """The object itself, without markers and proxies."""
+    return unmarked(value.obj) if isinstance(value, Marker) else without_proxy(value)
+
+
+@lru_cache(maxsize=1024)
+def _proxied_attribute(kind: type) -> str | None:
+    return next((attribute for *name, attribute in _PROXIES if issubclass(kind, loaded_class(*name) or ())), None)
+
+
 def children(value: Any) -> Mapping[Any, Any] | None:
-    """A container's contents by key or position; None for anything else."""
+    """A container's contents by key or position, or an instance's attributes. None for anything else."""
+    kind: type = type(value)
+    if instances.kind_of(kind) not in (None, "namedtuple") and kind is not SavedObject:
+        return None if instances.is_opaque(kind) else instances.attributes_of(value)
+    if isinstance(value, SavedInstance):
+        return children(value.state)
     if isinstance(value, Mapping):
         return value
     if isinstance(value, NAMESPACES):
@@ -60,15 +102,19 @@ def children(value: Any) -> Mapping[Any, Any] | None:
 
 
 def leaves(
-    value: Any, path: Path = (), ancestors: tuple[int, ...] = (), *, enter_markers: bool = True
+    value: Any, path: Path = (), ancestors: tuple[int, ...] = (), *, markers: bool = False, containers: bool = False
 ) -> Iterator[tuple[Path, Any]]:
-    """Everything in `value` but containers and plain scalars. A stateful object is not entered."""
-    value = value.obj if enter_markers and isinstance(value, PerRank) else value
+    """Everything in `value` but plain scalars and containers, unless those are asked for. No object is entered."""
+    while isinstance(value, Marker):
+        if markers:
+            yield path, value
+        value = value.obj
+    value = without_proxy(value)
     contents = None if isinstance(value, Tensor) or is_stateful(value) else children(value)
-    if contents is None:
+    if contents is None or containers:
         yield path, value
-    elif len(path) <= MAX_DEPTH and id(value) not in ancestors:
+    if contents is not None and len(path) <= MAX_DEPTH and id(value) not in ancestors:
         ancestors = (*ancestors, id(value))
         for key, child in contents.items():
             if type(child) not in SCALARS:
-                yield from leaves(child, (*path, key), ancestors, enter_markers=enter_markers)
+                yield from leaves(child, (*path, key), ancestors, markers=markers, containers=containers)

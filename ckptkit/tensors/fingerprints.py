@@ -1,15 +1,24 @@
 """Short digests of tensors, to tell whether two ranks, or two moments, have the same one."""
 
 from collections.abc import Mapping
+from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from ckptkit.storage import BLOCK_SIZE
 from ckptkit.storage.parallel import THREADS, for_each
+from ckptkit.tensors import accelerator
 from ckptkit.tensors.memory import bytes_of, gather_bytes, is_flat_on_host
 from ckptkit.tensors.transfers import Transfers, sample
+
+_COLUMNS = 1024
+_MOST_CACHED = 100_000
+
+_checksum_by_digest: dict[Any, str] = {}
 
 
 def sampled(tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -52,6 +61,39 @@ def checksums(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     with Transfers(tensors.values(), "from") as transfers:
         for_each(largest_first, digest, min(BLOCK_SIZE, to_gather), transfers.threads(THREADS), transfers.new_buffer)
     return found
+
+
+def cached_checksums(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """`checksums`, but a tensor on an accelerator is fetched only if a digest that runs there is new."""
+    on_device = {name: each for name, each in tensors.items() if accelerator.device_of(each) is not accelerator.HOST}
+    with Transfers(on_device.values(), "from"):  # only to wait for work on other streams
+        queued = {name: _digest_on_device(tensor) for name, tensor in on_device.items()}
+    keys = {name: (tensors[name].nbytes, *digest.tolist()) for name, digest in queued.items()}
+    found = checksums({name: each for name, each in tensors.items() if keys.get(name) not in _checksum_by_digest})
+    found |= {name: _checksum_by_digest[key] for name, key in keys.items() if name not in found}
+    if len(_checksum_by_digest) > _MOST_CACHED:
+        _checksum_by_digest.clear()
+    _checksum_by_digest.update((key, found[name]) for name, key in keys.items())
+    return found
+
+
+def _digest_on_device(tensor: Tensor) -> Tensor:
+    """One int64 for each chunk: its words, weighted by fixed random numbers for their columns and rows, and summed."""
+    data = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+    # The words must be narrower than the sum, or two flipped top bits would cancel.
+    words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
+    by_column, by_row = _weights(tensor.device)
+    sums = []
+    for chunk in words.split(_COLUMNS * _COLUMNS):
+        rows = torch.nn.functional.pad(chunk.to(torch.int64), (0, -len(chunk) % _COLUMNS)).view(-1, _COLUMNS)
+        sums.append(((rows * by_column).sum(1) * by_row[: len(rows)]).sum())
+    return torch.stack(sums)
+
+
+@cache
+def _weights(device: torch.device) -> Tensor:
+    numbers = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, (2, _COLUMNS)) | 1
+    return torch.from_numpy(numbers).to(device)
 
 
 def _with_shape(tensor: Tensor, digest: str) -> str:

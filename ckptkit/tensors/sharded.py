@@ -40,7 +40,8 @@ def local_part(dtensor: Any) -> tuple[Tensor, Box | None]:
     with torch.no_grad():
         local = dtensor.to_local()
     local = local.wait() if hasattr(local, "wait") else local
-    if type(local) not in (Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
+    is_plain = type(local) in (Tensor, torch.nn.Parameter)
+    if not (is_plain or hasattr(local, "__tensor_flatten__")) or local.layout is not torch.strided:
         raise UnsupportedStateError(f"its local part is a {type(local).__name__}; convert it to a plain tensor")
     if (box is None or not math.prod(box.size)) and not local.numel():
         return local, None

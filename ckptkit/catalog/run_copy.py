@@ -1,0 +1,75 @@
+"""Copying a run, or some of its checkpoints, into another run directory. It prunes nothing."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from ckptkit.catalog import copying, places
+from ckptkit.catalog.choice import VanishedError
+from ckptkit.catalog.names import Slot
+from ckptkit.catalog.notes import read_notes, write_notes
+from ckptkit.catalog.position import slot_of
+from ckptkit.catalog.records import Committed, Record
+from ckptkit.catalog.run import MAX_LISTINGS, Run
+from ckptkit.catalog.writer import RunWriter
+from ckptkit.errors import CheckpointError, DamageError, DirectoryInUseError
+from ckptkit.progress import Meter
+
+
+class Outcome(NamedTuple):
+    source: Record
+    result: Literal["copied", "present", "damaged", "skipped"]
+    size: int = 0
+    note: str = ""
+
+
+def copy_run(
+    source: Run, choose: Callable[[], list[Record]], target: Run, meter: Meter, *, weights_only: bool
+) -> Iterator[Outcome]:
+    """Copy the checkpoints that `choose` lists, newest first. If a writer prunes one meanwhile, it is asked again."""
+    writer, done = RunWriter(target, (), prunes=False), set[str]()
+    chosen = choose()
+    writer.open()
+    try:
+        for _ in range(MAX_LISTINGS):
+            _require_same_line(source, chosen, writer)
+            has_vanished = False
+            for record in reversed([each for each in chosen if each.path not in done]):
+                try:
+                    yield _copy_one(record, target, meter, weights_only)
+                    done.add(record.path)
+                except VanishedError:
+                    has_vanished = True
+            if not has_vanished or (done and chosen[-1].path in done):
+                break
+            chosen = choose()
+        else:
+            raise CheckpointError(f"the checkpoints in {source.path} are being replaced faster than they can be copied")
+        if (notes := read_notes(source)) is not None and read_notes(target) is None:
+            write_notes(target, notes)
+    finally:
+        writer.lock.close()
+
+
+def _require_same_line(source: Run, chosen: list[Record], writer: RunWriter) -> None:
+    here: dict[Slot, Record] = {slot_of(each): each for each in chosen if isinstance(each, Committed)}
+    here, there = source.records() | here, writer.inventory.records
+    places.require_one_run(here, there)
+    if places.is_ahead(here, there) and places.is_ahead(there, here):
+        raise DirectoryInUseError(
+            f"the run has gone on in two ways, in {source.path} and in {writer.run.path}, so nothing was copied. "
+            "Copy into another directory."
+        )
+
+
+def _copy_one(record: Record, target: Run, meter: Meter, weights_only: bool) -> Outcome:
+    if record.error is not None:
+        raise record.error
+    if not isinstance(record, Committed):
+        return Outcome(record, "damaged", note=str(DamageError(*record.problems)))
+    if weights_only and not record.has_weights:
+        return Outcome(record, "skipped", note="it has no weights entry")
+    try:
+        size = copying.copy_checkpoint(record, target, slot_of(record).name, meter, weights_only=weights_only)
+    except DamageError as damage:
+        return Outcome(record, "damaged", note=str(damage))
+    return Outcome(record, "copied" if size else "present", size)

@@ -1,0 +1,149 @@
+"""Sharing one checkpoint's upload among the ranks, through the job's Store.
+
+Rank 0 posts a job with a share for each rank. A rank takes its share by being the first to count it, and rank 0 does
+any share that nobody has taken after a moment. So no copy depends on another rank being there.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ckptkit.catalog.copying import copy_files
+from ckptkit.catalog.records import Committed, Status, read_manifest
+from ckptkit.catalog.run import Run
+from ckptkit.errors import CheckpointError
+from ckptkit.formats.manifest import FileRecord
+from ckptkit.progress import Meter
+from ckptkit.ranks import message
+from ckptkit.ranks.mailbox import Mailbox, StoreLostError
+from ckptkit.storage import Storage
+
+_SECONDS_TO_TAKE = 3.0
+_SECONDS_TO_LINGER = 0.5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+
+
+@message
+@dataclass
+class Share:
+    """One rank's part of a job."""
+
+    name: str
+    """The directory, in both places."""
+    files: list[str]
+
+
+class Team:
+    """The ranks of one manager, as one of them sees them. All have the same `nonce`."""
+
+    def __init__(self, mailbox: Mailbox, nonce: str, rank: int, size: int, timeout: float) -> None:
+        self.rank = rank
+        self._mailbox, self._nonce, self._size, self._timeout = mailbox, nonce, size, timeout
+        self._job = 0
+
+    def copy(self, source: Committed, files: list[FileRecord], storage: Storage, directory: str, meter: Meter) -> None:
+        """For rank 0: `copy_files`, on all ranks. It returns or raises only once no rank is writing any more."""
+        shares, job = _divide(files, self._size), self._job + 1
+        try:
+            name = storage.split(directory)[1]
+            posts = {
+                self._key(job, "share", rank): Share(name, [each.name for each in share])
+                for rank, share in shares.items()
+                if rank
+            }
+            self._mailbox.put(posts)
+            self._job = self._mailbox.add(self._key(0, "jobs", 0), 1)
+        except StoreLostError:
+            copy_files(source, files, storage, directory, meter)
+            return
+        posted, others = time.monotonic(), [rank for rank in shares if rank]
+        failure: BaseException | None = None
+        try:
+            copy_files(source, shares.get(0, []), storage, directory, meter)
+        except BaseException as error:
+            failure = error
+        for rank in others:
+            while not failure and time.monotonic() < posted + _SECONDS_TO_TAKE and not self._is_taken(job, rank):
+                time.sleep(_SHORTEST_PAUSE)
+            try:
+                # Whatever kept another rank from its share, rank 0 finds out for itself whether it is in the way here.
+                if not self._was_done_by_its_rank(job, rank, meter) and not failure:
+                    copy_files(source, shares[rank], storage, directory, meter)
+                elif not failure:
+                    meter.advance(sum(file.size for file in shares[rank]))
+            except BaseException as error:
+                failure = failure or error
+        if failure is not None:
+            raise failure
+
+    def help_out(self, directory: Run, mirror: Run, woken: threading.Event, is_closing: threading.Event) -> None:
+        """For any other rank: do this rank's share of each job, until the manager closes and the jobs have stopped."""
+        pause, quiet_since = _SHORTEST_PAUSE, time.monotonic()
+        with suppress(StoreLostError):
+            while not is_closing.is_set() or time.monotonic() < quiet_since + _SECONDS_TO_LINGER:
+                if (job := self._mailbox.add(self._key(0, "jobs", 0), 0)) != self._job:
+                    self._job = job
+                    self._do_share(job, directory, mirror)
+                elif not woken.wait(pause):
+                    pause = min(1.5 * pause, _LONGEST_PAUSE)
+                    continue
+                woken.clear()
+                pause, quiet_since = _SHORTEST_PAUSE, time.monotonic()
+
+    def _do_share(self, job: int, directory: Run, mirror: Run) -> None:
+        key = self._key(job, "share", self.rank)
+        if not self._mailbox.has(key) or self._mailbox.add(self._key(job, "taken", self.rank), 1) != 1:
+            return
+        (share,), is_done = self._mailbox.get([key]), False
+        beat = Meter(on_advance=lambda: self._beat(job))
+        with suppress(OSError, CheckpointError):  # rank 0 then tries it, and reports what goes wrong
+            path, target = (run.storage.join(run.path, share.name) for run in (directory, mirror))
+            source = Committed(
+                directory.storage, path, None, Status.COMMITTED, manifest=read_manifest(directory.storage, path)
+            )
+            mirror.storage.make_dir(target)
+            copy_files(
+                source, [file for file in source.files if file.name in share.files], mirror.storage, target, beat
+            )
+            mirror.storage.sync_dir(target)  # rank 0's sync does not reach the names that another machine has made
+            is_done = True
+        self._mailbox.put({self._key(job, "done", self.rank): is_done})
+
+    def _beat(self, job: int) -> None:
+        self._mailbox.add(self._key(job, "taken", self.rank), 1)
+
+    def _is_taken(self, job: int, rank: int) -> bool:
+        with suppress(StoreLostError):
+            return self._mailbox.add(self._key(job, "taken", rank), 0) > 0
+        return True
+
+    def _was_done_by_its_rank(self, job: int, rank: int, meter: Meter) -> bool:
+        """Wait for a rank that has taken its share, for as long as it makes progress."""
+        taken, done, mailbox = self._key(job, "taken", rank), self._key(job, "done", rank), self._mailbox
+        with suppress(StoreLostError):
+            beats, alive_at = mailbox.add(taken, 1), time.monotonic()
+            while beats > 1 and not mailbox.has(done) and time.monotonic() < alive_at + self._timeout:
+                time.sleep(2 * _SHORTEST_PAUSE)
+                meter.advance()
+                if (now := mailbox.add(taken, 0)) != beats:
+                    beats, alive_at = now, time.monotonic()
+            is_done = mailbox.has(done) and mailbox.get([done])[0]
+            mailbox.delete(self._key(job, "share", rank), done, *[taken] * (beats > 1))
+            return bool(is_done)
+        return False
+
+    def _key(self, job: int, kind: str, rank: int) -> str:
+        return f"{self._nonce}/mirror/{job}/{kind}/{rank}"
+
+
+def _divide(files: Sequence[FileRecord], size: int) -> dict[int, list[FileRecord]]:
+    """A rank's own files go to that rank, and each other file to the rank that has the least so far."""
+    shares: dict[int, list[FileRecord]] = {}
+    loads = [0] * size
+    for file in sorted(files, key=lambda file: (file.rank is None, -file.size)):
+        rank = loads.index(min(loads)) if file.rank is None else file.rank % size
+        shares.setdefault(rank, []).append(file)
+        loads[rank] += file.size
+    return shares

@@ -1,0 +1,95 @@
+"""A module's own loading code: which tensors it gets to see, and which state dicts it would accept."""
+
+import copy
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ckptkit import torch_private
+from ckptkit.state import quantized
+from ckptkit.state.wrappers import Unwrapped
+from ckptkit.tensors.memory import has_plain_storage
+from ckptkit.tensors.sharded import is_dtensor
+
+# FSDP's and activation checkpointing's hooks only reshard or rename keys. bitsandbytes' only look at the scales.
+_HARMLESS = ("torch.distributed.", f"{quantized.LIBRARY}.")
+
+
+class LoadingCode:
+    """Where a module has loaders or hooks of its own. Tensors that none of them sees can be filled in place."""
+
+    def __init__(self, module: nn.Module, names: Unwrapped) -> None:
+        self._names = names
+        has_own_loader = getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+        self.prefixes = {""} if has_own_loader or torch.__future__.get_swap_module_params_on_conversion() else set()
+        for prefix, child in module.named_modules(remove_duplicate=False):
+            if not all(each.startswith(_HARMLESS) for each in _homes_of_loaders(child)):
+                self.prefixes.add(names.prefix(prefix))
+
+    def is_unobserved(self, key: str, value: Any) -> bool:
+        """Also false if `value`, from state_dict(), is a copy and not the module's own memory."""
+        owner, name = self._names.owner(key), key.rpartition(".")[2]
+        above = accumulate(self._names.key(key).split(".")[:-1], "{}.{}".format)
+        if owner is None or (self.prefixes and not self.prefixes.isdisjoint(["", *above])):
+            return False
+        own: Any = torch_private.own_parameters(owner).get(name, torch_private.own_buffers(owner).get(name))
+        if is_dtensor(own) and is_dtensor(value):
+            own, value = torch_private.local_tensor(own), torch_private.local_tensor(value)
+        elif type(own) not in (Tensor, nn.Parameter) and quantized.is_packed(own):
+            own = own.data
+        return has_plain_storage(own) and has_plain_storage(value) and _view_of(own) == _view_of(value)
+
+    def resizes_itself(self, key: str) -> bool:
+        """Observers and the like fit their buffers to what they are given, in loading code of their own."""
+        owner = self._names.owner(key)
+        if owner is None or key.rpartition(".")[2] in torch_private.own_parameters(owner):
+            return False
+        stock = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm", *_HARMLESS)
+        return not all(each.startswith(stock) for each in _homes_of_loaders(owner))
+
+
+class Trial(NamedTuple):
+    missing: list[str]
+    unexpected: list[str]
+    has_loaded: bool
+
+
+def try_loading(module: nn.Module, saved: Mapping[str, Any]) -> Trial | None:
+    """Load into a copy of the module that has no memory, so that its hooks can convert the keys. None if that fails."""
+    tensors = [each for child in module.modules() for each in vars(child).values() if isinstance(each, Tensor)]
+    originals = [*module.parameters(), *module.buffers(), *tensors]
+    if any(is_dtensor(each) or is_lazy(each) for each in originals):
+        return None
+    hollow = {id(each): torch.empty(each.shape, dtype=each.dtype, device="meta") for each in originals}
+    hollow |= {id(each): nn.Parameter(hollow[id(each)], requires_grad=False) for each in module.parameters()}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a copy onto the meta device does nothing
+            twin = copy.deepcopy(module, hollow)
+            keys = twin.load_state_dict(as_state_dict(saved), strict=False)
+    except Exception:  # the module's own code may raise anything, and plain matching then says what differs
+        return None
+    missing, unexpected = (list(keys.missing_keys), list(keys.unexpected_keys)) if keys else ([], [])
+    return Trial(missing, unexpected, not set(missing).issuperset(twin.state_dict()))
+
+
+def as_state_dict(saved: Mapping[str, Any]) -> Any:
+    """A copy that a loader may change."""
+    state: Any = OrderedDict(saved)
+    if hasattr(saved, "_metadata"):
+        state._metadata = copy.deepcopy(saved._metadata)
+    return state
+
+
+def _homes_of_loaders(module: nn.Module) -> list[str]:
+    return [getattr(each, "__module__", None) or "" for each in torch_private.module_loaders(module)]
+
+
+def _view_of(tensor: Tensor) -> Any:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
