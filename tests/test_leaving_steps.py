@@ -2,6 +2,7 @@
 
 import io
 import signal
+import time
 import warnings
 
 import pytest
@@ -57,6 +58,7 @@ def test_a_signal_that_a_break_overtakes_goes_to_the_earlier_handler(manager, he
     assert heard == [signal.SIGTERM] and "SIGTERM came in a step that did not finish" in capfd.readouterr().err
     with pytest.raises(KeyboardInterrupt):
         count(manager, 9, lambda step: signal.raise_signal(signal.SIGINT) or "break")
+        time.sleep(0)  # Python handles a signal at the next call
     with pytest.raises(Preempted):
         count(manager, 9, lambda step: signal.raise_signal(signal.SIGTERM))
     assert heard == [signal.SIGTERM], "one that a step took up is answered"

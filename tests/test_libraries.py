@@ -68,17 +68,21 @@ def test_bitsandbytes_layers_resume_exactly_onto_another_base(run):
 
 
 def subclasses(rank, run):
-    torch._dynamo.config.disable = True  # torchao compiles its step
+    torch.compiler.set_stance("force_eager")  # torchao compiles its step
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torchao.optim import AdamW8bit
-    from torchao.prototype.quantized_training import int8_weight_only_quantized_training
-    from torchao.quantization import quantize_
+    from torchao.prototype import quantized_training
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    # torchao allows its stable classes by itself, but FSDP2 can shard only this one.
+    torch.serialization.add_safe_globals([quantized_training.Int8QuantizedTrainingLinearWeight])
 
     def build(seed, layout):
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128), nn.Linear(128, 2))
-        quantize_(model[0].requires_grad_(False), int8_weight_only_quantized_training())
+        shardable = quantized_training.int8_weight_only_quantized_training()
+        quantize_(model[0].requires_grad_(False), shardable if layout == "fsdp" else Int8WeightOnlyConfig())
         if layout == "fsdp":
             fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
         else:
@@ -114,7 +118,8 @@ def with_fabric(model, optimizer, loader):
     from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
     size = dist.get_world_size()
-    fabric = Fabric("cpu", "ddp", size, plugins=TorchElasticEnvironment()) if size > 1 else Fabric("cpu")
+    ddp = {"strategy": "ddp", "devices": size, "plugins": TorchElasticEnvironment()}
+    fabric = Fabric(accelerator="cpu", **ddp if size > 1 else {})
     fabric.launch()
     model, optimizer = fabric.setup(model, optimizer)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)

@@ -119,19 +119,19 @@ def test_each_place_has_its_own_rules_and_both_are_listed(run, far):
 
 
 def test_a_slow_mirror_stalls_nothing_skips_ahead_and_gets_every_milestone(run, far):
-    with CheckpointManager(run, keep=Last(1), mirror=Mirror(far, keep=[Last(3), Every(4)])) as manager:
-        with mirror_is("stuck", far) as is_stuck:
-            manager.save(1, marked(1))
-            is_stuck.wait(60)
-            for step in range(2, 11):
-                manager.save(step, marked(step))
-            manager.wait()
-            assert steps_in(run) == [1, 4, 8, 10]
+    manager = CheckpointManager(run, keep=Last(1), mirror=Mirror(far, keep=[Last(3), Every(4)]))
+    with manager, mirror_is("stuck", far) as is_stuck:
+        manager.save(1, marked(1))
+        is_stuck.wait(60)
+        for step in range(2, 11):
+            manager.save(step, marked(step))
+        manager.wait()
+        assert steps_in(run) == [1, 4, 8, 10]
     assert (steps_in(run), steps_in(far)) == ([10], [4, 8, 10])
 
 
 def test_an_outage_warns_once_fills_no_disk_and_is_made_up_for(run, far, monkeypatch):
-    monkeypatch.setattr(keeper, "FIRST_RETRY", 0.01)
+    monkeypatch.setattr(keeper, "LONGEST_RETRY", 0.01)
     manager = CheckpointManager(run, keep=Last(2), mirror=far)
     steps = manager.steps(marked(0), 200, every=1, background=False)
     next(steps)
@@ -148,10 +148,10 @@ def test_an_outage_warns_once_fills_no_disk_and_is_made_up_for(run, far, monkeyp
 
 def test_what_waits_for_the_mirror_gives_way_when_a_save_needs_its_room(small_disk, far):
     state = {"model": torch.zeros(7 << 20, dtype=torch.uint8)}
-    with CheckpointManager(small_disk, keep=Last(1), mirror=Mirror(far, keep=None)) as manager:
-        with pytest.warns(CheckpointWarning, match="is failing"), mirror_is("down", far):
-            for step in range(1, 7):
-                manager.save(step, state)
+    manager = CheckpointManager(small_disk, keep=Last(1), mirror=Mirror(far, keep=None))
+    with manager, pytest.warns(CheckpointWarning, match="is failing"), mirror_is("down", far):
+        for step in range(1, 7):
+            manager.save(step, state)
     assert steps_in(far) == [5, 6]
 
 

@@ -160,7 +160,7 @@ class MirrorKeeper:
                 self._copy(source, slot, wanted[slot], max(here))
             except (DamageError, VanishedError) as error:
                 given_up[slot] = self._give_up(source, error)
-        if self._lacks_newest and (cause := given_up.get(max(self._here))) is not None:
+        if given_up and self._lacks_newest and (cause := given_up.get(max(self._here))) is not None:
             raise cause
 
     def _copy(self, source: Committed, slot: Slot, weights_only: bool, newest: Slot) -> None:

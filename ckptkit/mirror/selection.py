@@ -21,7 +21,7 @@ def wanted(here: Records, there: Records, rules: Rules, earlier: Container[Slot]
     candidates = {
         slot: record
         for slot, record in here.items()
-        if is_usable(record) and not any(_has_overtaken(other, record, slot) for other in mirrored)
+        if is_usable(record) and not any(_have_diverged(other, record) for other in mirrored)
     }
     if (newest := places.newest_committed(candidates)) is None:
         return {}
@@ -44,6 +44,6 @@ def wanted(here: Records, there: Records, rules: Rules, earlier: Container[Slot]
     return result
 
 
-def _has_overtaken(mirrored: Committed, local: Committed, slot: Slot) -> bool:
-    """Whether the mirror's line has gone past a checkpoint without knowing of it, so that it is no part of the run."""
-    return mirrored.slot is not None and mirrored.slot >= slot and not places.has_seen(mirrored, local)
+def _have_diverged(mirrored: Committed, local: Committed) -> bool:
+    """Whether each was written without knowledge of the other. The local one is then no part of the mirror's line."""
+    return not places.has_seen(mirrored, local) and not places.has_seen(local, mirrored)
