@@ -7,12 +7,24 @@ from dataclasses import asdict
 from pathlib import Path
 
 import ckptkit
-from benchmarks import chart, faults, large_state, many_ranks, many_things, object_store, training
+from benchmarks import (
+    chart,
+    earlier_release,
+    faults,
+    fine_tuning,
+    large_state,
+    many_ranks,
+    many_things,
+    mirror,
+    object_store,
+    training,
+)
 from benchmarks.harness import Results
 
 SUITES = {
     "save": large_state.saving,
     "restore": large_state.restoring,
+    "roll-back": large_state.rolling_back,
     "touched-memory": large_state.restoring_into_touched_memory,
     "memory": large_state.memory,
     "verify": large_state.verifying,
@@ -20,12 +32,18 @@ SUITES = {
     "small-tensors": many_things.small_tensors,
     "many-checkpoints": many_things.many_checkpoints,
     "stall": training.stall,
+    "first-stall": training.first_stall,
     "background-memory": training.background_memory,
     "step-cost": training.step_cost,
     "whole-run": training.whole_run,
     "fsdp2": many_ranks.fsdp2,
     "coordination": many_ranks.coordination,
     "s3": object_store.on_minio,
+    "lora": fine_tuning.lora,
+    "mirror": mirror.costs,
+    "copy": mirror.beside_rclone,
+    "auto-run": mirror.auto_run,
+    "earlier-release": earlier_release.saving,
     "faults": faults.beside_peers,
 }
 
@@ -37,14 +55,15 @@ def main() -> None:
     parser.add_argument("--directory", default=".", help="on the disk to measure; needs 10 GB")
     parser.add_argument("--json", type=Path, help="write every sample here")
     parser.add_argument("--chart", type=Path, help="draw the save and restore suites here")
-    parser.add_argument("--minio", default="minio", help="the MinIO program, for the s3 suite")
+    parser.add_argument("--minio", default="minio", help="the MinIO program, for the suites that use a store")
+    parser.add_argument("--earlier", default="afebbd2", metavar="COMMIT", help="for the earlier-release suite")
     options = parser.parse_args()
     suites = options.suites or list(SUITES)
     if not set(suites) <= set(SUITES) or (options.chart and not {"save", "restore"} <= set(suites)):
         parser.error(f"the suites are {', '.join(SUITES)}, and a chart needs the first two")
     os.environ["RES_OPTIONS"] = "attempts:0"  # or each TCPStore connection asks DNS about the loopback address
     compileall.compile_dir(Path(ckptkit.__file__).parent, quiet=1)  # as pip does, so that no command pays for it
-    results = Results(options.rounds, options.minio)
+    results = Results(options.rounds, options.minio, options.earlier)
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as root:
         for name in suites:
             SUITES[name](results, Path(root).resolve())

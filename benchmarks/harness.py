@@ -24,17 +24,23 @@ T = TypeVar("T")
 class Results:
     rounds: int
     minio: str
+    earlier: str
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     targets: list[dict[str, Any]] = field(default_factory=list)
 
     def race(self, title: str, contestants: Mapping[str, Callable[[], float]], repeat: int = 1) -> dict[str, float]:
         """Medians of the seconds that each returns. Every round starts elsewhere, and every other runs backward."""
         names = list(contestants)
-        samples = self.samples[title] = {name: [] for name in names}
+        samples: dict[str, list[float]] = {name: [] for name in names}
         for number in range(self.rounds * repeat):
             shift = number // 2 % len(names)
             for name in (names[shift:] + names[:shift])[:: -1 if number % 2 else 1]:
                 samples[name].append(contestants[name]())
+        return self.report(title, samples)
+
+    def report(self, title: str, samples: dict[str, list[float]]) -> dict[str, float]:
+        """Record and print seconds, and give their medians."""
+        self.samples[title] = samples
         medians = {name: statistics.median(times) for name, times in samples.items()}
         print(f"\n{title}")
         for name, times in samples.items():

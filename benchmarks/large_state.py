@@ -72,14 +72,34 @@ def _load(name: str, directory: Path, warm: bool, touched: int = 0) -> float:
 def restoring(results: Results, root: Path) -> None:
     with scratch(root / "restore") as saved:
         in_new_process(_write, list(RESTORE | LOAD), saved)
-        for cache, warm, bound in (("cold", False, 0.75), ("warm", True, 0.6)):
+        for cache, warm, bound_on_load in (("cold", False, 1.2), ("warm", True, 1.4)):
             contestants = {name: partial(in_new_process, _restore, name, saved / name, warm) for name in RESTORE}
             times = results.race(f"Restore, {cache} cache", contestants)
             what = f"manager.restore / torch.load + load_state_dict, {cache}"
-            results.target(what, times[MANAGER] / times[TORCH], at_most=bound)
+            results.target(what, times[MANAGER] / times[TORCH], at_most=0.6)
             contestants = {name: partial(in_new_process, _load, name, saved / name, warm) for name in LOAD}
             times = results.race(f"Load, {cache} cache", contestants)
-            results.target(f"ckptkit.load / torch.load, {cache}", times[DROP_IN] / times[TORCH], at_most=1.4)
+            results.target(f"ckptkit.load / torch.load, {cache}", times[DROP_IN] / times[TORCH], at_most=bound_on_load)
+
+
+def rolling_back(results: Results, root: Path) -> None:
+    def refuse() -> None:
+        try:
+            RESTORE[MANAGER](wrong, saved / MANAGER)
+        except ckptkit.StateMismatchError:
+            return
+        raise AssertionError("a model with a layer too few was restored")
+
+    state, wrong = states.gpt2(trained=True), states.gpt2(trained=False, layers=states.LAYERS - 1)
+    with scratch(root / "restore") as saved:
+        in_new_process(_write, [TORCH, MANAGER], saved)
+        set_cache(saved, warm=True)
+        contestants = {name: partial(timed, partial(RESTORE[name], state, saved / name)) for name in (TORCH, MANAGER)}
+        times = results.race(
+            "Roll-back into live objects, warm cache", contestants | {"refusal": partial(timed, refuse)}
+        )
+    results.target("a roll-back / torch.load + load_state_dict", times[MANAGER] / times[TORCH], at_most=0.25)
+    results.target("refusing a wrong model / a roll-back", times["refusal"] / times[MANAGER], at_most=0.1)
 
 
 def restoring_into_touched_memory(results: Results, root: Path) -> None:
@@ -101,9 +121,11 @@ def _memory_to_save(directory: Path, layers: int) -> tuple[float, int]:
     return extra_memory(lambda: SAVE[MANAGER](state, directory)), states.size_of(state)
 
 
-def _memory_to_restore(directory: Path, layers: int) -> float:
-    state = states.gpt2(trained=False, layers=layers)
-    return extra_memory(lambda: RESTORE[MANAGER](state, directory))
+def _memory_to_restore(directory: Path, layers: int, is_live: bool) -> float:
+    """In MiB, beyond what the restored objects hold."""
+    state = states.gpt2(trained=is_live, layers=layers)
+    before = states.size_of(state)
+    return extra_memory(lambda: RESTORE[MANAGER](state, directory)) - (states.size_of(state) - before) / MIB
 
 
 def memory(results: Results, root: Path) -> None:
@@ -111,9 +133,12 @@ def memory(results: Results, root: Path) -> None:
     for layers in (states.LAYERS, 4 * states.LAYERS):
         with scratch(root / "memory") as directory:
             to_save, size = in_new_process(_memory_to_save, directory, layers)
-            to_restore = in_new_process(_memory_to_restore, directory, layers)
+            to_resume, to_roll_back = (
+                in_new_process(_memory_to_restore, directory, layers, live) for live in (False, True)
+            )
         results.target(f"MiB to save {size / 1e9:.1f} GB", to_save, at_most=256)
-        results.target(f"MiB to restore {size / 1e9:.1f} GB, beyond its size", to_restore - size / MIB, at_most=256)
+        results.target(f"MiB to resume {size / 1e9:.1f} GB, beyond the new moments", to_resume, at_most=256)
+        results.target(f"MiB to roll back {size / 1e9:.1f} GB", to_roll_back, at_most=256)
 
 
 def verifying(results: Results, root: Path) -> None:

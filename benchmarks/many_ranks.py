@@ -23,8 +23,8 @@ from ckptkit.catalog import names
 from ckptkit.formats import manifest
 from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
-from ckptkit.saving.files import build_manifest
-from ckptkit.saving.plan import divide
+from ckptkit.saving.files import Written, build_manifest
+from ckptkit.saving.plan import Outline, divide
 from ckptkit.state.capture import Captured
 from ckptkit.storage import system
 
@@ -112,7 +112,7 @@ def _shapes() -> list[torch.Size]:
         return [parameter.shape for parameter in states.gpt2_model().parameters()]
 
 
-def _outline(rank: int, size: int, shapes: list[torch.Size]) -> dict[str, Any]:
+def _outline(rank: int, size: int, shapes: list[torch.Size]) -> Outline:
     """What an FSDP2 rank reports, for a model with 16 times GPT-2's rows, so that every rank has a part."""
     layouts: dict[Any, list[str]] = {}
     for index, shape in enumerate(shapes):
@@ -123,30 +123,26 @@ def _outline(rank: int, size: int, shapes: list[torch.Size]) -> dict[str, Any]:
             layouts.setdefault((role, "F32", (rows, *rest), box if box[1][0] > 0 else None), []).append(
                 f"{prefix}{index}"
             )
-    return {
-        "shards": [[*layout, members] for layout, members in layouts.items()],
-        "marks": {f"step/{index}": "2:4:" + "0" * 16 for index in range(len(shapes))},
-        "entries": {"model": "0" * 32, "optimizer": "0" * 32},
-        "per_rank": {"$rng/torch": 5056},
-        "partitions": {},
-    }
+    return Outline(
+        shards=[[*layout, members] for layout, members in layouts.items()],
+        per_rank={"$rng/torch": 5056},
+        partitions={},
+        entries={"model": "0" * 32, "optimizer": "0" * 32},
+        fingerprints={f"step/{index}": "2:4:" + "0" * 16 for index in range(len(shapes))},
+    )
 
 
-def _written(rank: int) -> dict[str, Any]:
+def _written(rank: int) -> Written:
     """1.5 GB for each rank, as if each held a GPT-2."""
     files = [
         [names.rank_file(role, rank), role, blocks * BLOCK, [f"{index:016x}:{0:08x}" for index in range(blocks)], rank]
         for role, blocks in (("weights", 60), ("state", 120))
     ]
-    return {
-        "files": [*files, [names.state_tree(rank), "state", 9000, ["0" * 16], rank]],
-        "with_nan": [],
-        "per_rank": [],
-    }
+    return Written([*map(tuple, files), (names.state_tree(rank), "state", 9000, ["0" * 16], rank)])
 
 
 def _simulate(size: int) -> tuple[float, int]:
-    """A save's three rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
+    """A save's four rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
 
     One thread plays all ranks but the first, in turn: a thousand threads would mostly fight over the GIL.
     """
@@ -162,19 +158,23 @@ def _simulate(size: int) -> tuple[float, int]:
 
     def lead() -> int:
         with calls[0] as call:
-            division = divide(call, Captured(weights_entry="model"), call.gather(outlines[0]))
-            call.scatter(division.assignments)
             call.agree()
-            data = manifest.dump(build_manifest(1, {}, "model", division.shards, call.gather(written[0])))
+            plan = divide(call, Captured(weights_entry="model"), call.gather(outlines[0]))
+            call.scatter(plan.assignments)
+            call.agree()
+            data = manifest.dump(build_manifest(1, {}, "model", plan.shards, call.gather(written[0])))
             assert manifest.parse(data).world_size == size
             call.broadcast("committed")
         return len(data)
 
     def follow() -> None:
         for call in calls[1:]:
+            call.gather(None)
+        for call in calls[1:]:
+            call.broadcast(None)
             call.gather(outlines[call.rank])
         for call in calls[1:]:
-            assert call.scatter([])["own"]
+            assert call.scatter([]).own
             call.gather(None)
         for call in calls[1:]:
             call.broadcast(None)

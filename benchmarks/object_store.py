@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,21 +67,39 @@ def _limited(port: int) -> Iterator[int]:
         process.join()
 
 
+@dataclass
+class Store:
+    port: int
+    slow_port: int
+    """Of a proxy that limits the speed of each connection."""
+    files: Any
+
+    def clear(self, prefix: str) -> None:
+        for key in self.files.find(prefix):
+            self.files.rm_file(key)
+        os.sync()
+
+
+@contextmanager
+def minio(results: Results, root: Path) -> Iterator[Store]:
+    with scratch(root / "s3") as data, s3_server.running(results.minio, data) as port, _limited(port) as slow_port:
+        files = fsspec.filesystem("s3", use_listings_cache=False, **s3_server.options(port))
+        files.mkdir(BUCKET)
+        yield Store(port, slow_port, files)
+
+
 def on_minio(results: Results, root: Path) -> None:
     memory: dict[str, float] = {}
 
     def save(name: str, options: dict[str, Any]) -> float:
-        for key in store.find(f"{BUCKET}/{name}"):
-            store.rm_file(key)
-        os.sync()
+        store.clear(f"{BUCKET}/{name}")
         seconds, extra = in_new_process(_save, name, options)
         memory[name] = max(memory.get(name, 0), extra)
         return seconds
 
-    with scratch(root / "s3") as data, s3_server.running(results.minio, data) as port, _limited(port) as slow_port:
-        store = fsspec.filesystem("s3", use_listings_cache=False, **s3_server.options(port))
-        store.mkdir(BUCKET)
-        for route, address, bound in (("direct", port, 0.8), ("80 MB/s for each connection", slow_port, 0.5)):
+    with minio(results, root) as store:
+        routes = (("direct", store.port, 0.8), ("80 MB/s for each connection", store.slow_port, 0.5))
+        for route, address, bound in routes:
             for what, work in (("save", save), ("restore", partial(in_new_process, _restore))):
                 contestants = {name: partial(work, name, s3_server.options(address)) for name in (TORCH, MANAGER)}
                 times = results.race(f"MinIO, {route}, {what}", contestants)

@@ -22,6 +22,7 @@ from ckptkit import CheckpointManager, Last
 
 COPY, ASYNC, DCP_ASYNC, DCP_CACHED = "plain copy", "save_async", "DCP async_save", "DCP async_save, cached stager"
 STEP_SECONDS = 0.05
+STEPS_BETWEEN_SAVES = 8
 RUN_STEPS, SAVE_EVERY, KEPT = 40, 5, 2
 
 
@@ -62,6 +63,32 @@ def stall(results: Results, root: Path) -> None:
         print("\nThe first stall:", ", ".join(f"{name} {first():.2f} s" for name, first in contestants.items()))
         times = results.race("Stall, from the second save on", contestants)
     results.target("save_async's stall / a plain copy", times[ASYNC] / times[COPY], at_most=1.5)
+
+
+def _stalls_in_steps(directory: Path) -> list[float]:
+    """The gaps after the steps that are saved. The optimizer is fresh, so the first step triples the state."""
+    state, gaps, ended = states.gpt2(trained=False), [], 0.0
+    manager = CheckpointManager(directory, keep=Last(1))
+    for parameter in state["model"].parameters():
+        parameter.grad = torch.ones_like(parameter)
+    for step in manager.steps(state, 4 * STEPS_BETWEEN_SAVES + 1, every=STEPS_BETWEEN_SAVES):
+        if step > 1 and step % STEPS_BETWEEN_SAVES == 1:
+            gaps.append(time.perf_counter() - ended)
+        state["optimizer"].step()
+        manager.wait()
+        ended = time.perf_counter()
+    return gaps
+
+
+def first_stall(results: Results, root: Path) -> None:
+    first, later = [], []
+    for _ in range(results.rounds):
+        with scratch(root / "stall") as directory:
+            stalls = in_new_process(_stalls_in_steps, directory)
+        first.append(stalls[0])
+        later += stalls[1:]
+    times = results.report("Stall of a background save in steps", {"the first": first, "later ones": later})
+    results.target("the first stall / later ones", times["the first"] / times["later ones"], at_most=3)
 
 
 def _hundred_saves(directory: Path) -> tuple[float, float]:
@@ -128,7 +155,7 @@ def step_cost(results: Results, root: Path) -> None:
     results.target("% of a 50 ms step on two ranks", times["two ranks"] / STEP_SECONDS * 100, at_most=1)
 
 
-def _language_model() -> tuple[State, Callable[[], None]]:
+def language_model() -> tuple[State, Callable[[], None]]:
     """A transformer of 13 million parameters that learns to predict this file's next byte."""
     torch.manual_seed(0)
     layers = (nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True) for _ in range(4))
@@ -170,7 +197,7 @@ def _peer_steps(name: str, state: State, directory: Path) -> Iterator[int]:
 
 
 def _whole_run(name: str, directory: Path) -> float:
-    state, train_one_step = _language_model()
+    state, train_one_step = language_model()
     for _ in range(3):
         train_one_step()
     steps = {

@@ -15,6 +15,12 @@ def options(port, **changes):
     return {"key": KEY, "secret": SECRET, **where, **changes}
 
 
+def environment(port):
+    """What a command needs in place of `options`."""
+    where = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_DEFAULT_REGION": "us-east-1"}
+    return {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_EC2_METADATA_DISABLED": "true", **where}
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
