@@ -7,21 +7,33 @@ import pickle
 import stat
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import IO, Any
 
 import torch
 
+from ckptkit import foreign
 from ckptkit.audit.report import ADVICE
-from ckptkit.audit.torch_files import check_torch_file, is_safetensors, is_zip
 from ckptkit.catalog import backups as backup_files
 from ckptkit.catalog.rules import whole_number
-from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, warn
+from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, FormatError, Problem, warn
+from ckptkit.foreign.places import File
+from ckptkit.foreign.safetensors_file import SafetensorsFile
+from ckptkit.foreign.torch_zip import ChecksumError
+from ckptkit.foreign.zip_archive import SIGNATURE as ZIP_SIGNATURE
+from ckptkit.formats.bounded_json import LimitError
+from ckptkit.formats.safetensors import is_safetensors
 from ckptkit.storage import PathLike, Reader, Storage, StorageOptions, locate, system
+from ckptkit.storage.base import read_bytes
 from ckptkit.storage.files import FileReader
+from ckptkit.storage.local import LocalStorage
 from ckptkit.storage.streams import ReadStream, StreamReader, write_stream
-from ckptkit.tensors.plain_files import read_safetensors
+from ckptkit.tensors.lazy import read_tensor
 
 _MAX_READS = 3
+_SKIP_ADVICE = "If it was edited in place on purpose, or written with skip_data, pass check=False."
+
+Check = Callable[[Reader, str], None]
 
 
 def save(
@@ -65,17 +77,44 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    check: bool = True,
     storage_options: StorageOptions = None,
     **pickle_load_args: Any,
 ) -> Any:
-    """`torch.load`, after checking the file. If it is damaged, the newest intact backup is loaded, with a warning."""
-    options = {"pickle_module": pickle_module, "weights_only": weights_only, "mmap": mmap, **pickle_load_args}
+    """`torch.load`, after checking the file. If it is damaged, the newest intact backup is loaded, with a warning.
+
+    check: False skips the checksums, for a file that was edited in place or written with `skip_data`.
+    storage_options: for fsspec's driver, if `f` is a URL.
+    """
+    options = {"pickle_module": pickle_module, "weights_only": weights_only, **pickle_load_args}
     if not isinstance(f, str | os.PathLike):
-        return _load_file_object(f, lambda file: torch.load(file, map_location, **options))
-    return load_checked(*locate(f, storage_options), map_location, **options)
+        check_stream = partial(_check_file, LocalStorage(), compare_checksums=check)
+        return _load_file_object(f, check_stream, lambda file: torch.load(file, map_location, mmap=mmap, **options))
+    storage, path = locate(f, storage_options)
+    check_file = partial(_check_file, storage, compare_checksums=check)
+    return _load_or_fall_back(storage, path, check_file, map_location, mmap, options)
 
 
-def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | None = None, **options: Any) -> Any:
+def _check_file(storage: Storage, reader: Reader, name: str, *, compare_checksums: bool) -> None:
+    """Raise DamageError unless the file is a whole one of torch's or of safetensors'."""
+    with foreign.session(storage, quick=not compare_checksums) as session:
+        found = File.from_reader(session, name, reader).detect()
+        try:
+            if found.kind == "sharded":
+                raise FormatError("it is the index of a sharded model, which ckptkit.load_weights reads")
+            if found.kind == "unknown":
+                raise FormatError(found.examine().note)
+            found.check_for_reading()
+        except LimitError as error:
+            if compare_checksums:
+                raise CheckpointError(f"cannot check {name}: {error}. Pass check=False to load it unchecked.") from None
+        except FormatError as error:
+            raise DamageError(Problem(name, str(error))) from None
+
+
+def _load_or_fall_back(
+    storage: Storage, path: str, check: Check, map_location: Any, mmap: bool | None, options: dict[str, Any]
+) -> Any:
     if storage.is_remote and mmap:
         raise ValueError("mmap=True needs a file on this machine, not a URL")
     mapped = not storage.is_remote and (_maps_by_default() if mmap is None else mmap)
@@ -85,16 +124,20 @@ def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | No
             return torch.load(source, map_location, mmap=mapped, **options)
         # Only a recent torch.load reads these, and only from a path with their ending.
         device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
-        tensors = read_safetensors(reader)[0]
+        with foreign.session(storage) as session:
+            stored = SafetensorsFile(File.from_reader(session, path, reader)).stored_tensors()
+        tensors = {name: read_tensor(each) for name, each in stored.items()}
         return {name: each if device is None or callable(device) else each.to(device) for name, each in tensors.items()}
 
     def load_from(path: str) -> Any:
-        return _load_url(storage, path, deserialize) if storage.is_remote else _load_path(path, deserialize, mapped)
+        if storage.is_remote:
+            return _load_url(storage, path, check, deserialize)
+        return _load_path(path, check, deserialize, mapped)
 
     try:
         return load_from(path)
     except DamageError as damage:
-        failures = [f"{path} is damaged ({_messages(damage)})"]
+        failures, skip_advice = [f"{path} is damaged ({_messages(damage)})"], _skip_advice(damage)
     for backup in backup_files.newest_first(storage, storage.resolve(path)):
         try:
             loaded = load_from(backup)
@@ -103,9 +146,9 @@ def load_checked(storage: Storage, path: str, map_location: Any, mmap: bool | No
         except FileNotFoundError:
             continue  # rotated away by a save since we listed it
         else:
-            warn(f"{'; '.join(failures)}; loaded the earlier version {backup} instead")
+            warn(f"{'; '.join(failures)}; loaded the earlier version {backup} instead{skip_advice}")
             return loaded
-    raise CorruptCheckpointError(f"{'; '.join(failures)}. {ADVICE}")
+    raise CorruptCheckpointError(f"{'; '.join(failures)}. {ADVICE}{skip_advice.removeprefix('.')}")
 
 
 def _maps_by_default() -> bool:
@@ -117,7 +160,7 @@ def _maps_by_default() -> bool:
 
 
 def _is_replaceable(storage: Storage, path: str) -> bool:
-    """False for /dev/null or a pipe, which a rename would destroy."""
+    """Whether a rename may replace what is at the path. It would destroy /dev/null or a pipe."""
     try:
         entry = storage.stat(path)
     except FileNotFoundError:
@@ -156,7 +199,7 @@ def _replace(storage: Storage, path: str, serialize: Callable[[Any], None], back
 
 
 def _sync_file_object(file: Any) -> None:
-    """The caller owns its name, so it can't be atomic; its bytes can still be made to last."""
+    """Make the bytes of the caller's open file durable. The save cannot be atomic, since the caller owns the name."""
     if isinstance(file, io.BufferedWriter | io.BufferedRandom | io.FileIO):
         file.flush()
         with suppress(io.UnsupportedOperation):
@@ -164,29 +207,29 @@ def _sync_file_object(file: Any) -> None:
                 system.fsync(file.fileno())
 
 
-def _load_file_object(file: IO[bytes], deserialize: Callable[[Any], Any]) -> Any:
+def _load_file_object(file: IO[bytes], check: Check, deserialize: Callable[[Any], Any]) -> Any:
     try:
         reader = StreamReader(file)
     except (AttributeError, io.UnsupportedOperation):
         return deserialize(file)  # torch explains what it needs of a file object
     name = str(getattr(file, "name", "the stream"))
     try:
-        check_torch_file(reader, name)
+        check(reader, name)
     except DamageError as damage:
-        raise CorruptCheckpointError(f"{name} is damaged ({_messages(damage)})") from None
+        raise CorruptCheckpointError(f"{name} is damaged ({_messages(damage)}){_skip_advice(damage)}") from None
     return deserialize(file)
 
 
-def _load_path(path: str, deserialize: Callable[[Any, Reader], Any], mapped: bool) -> Any:
+def _load_path(path: str, check: Check, deserialize: Callable[[Any, Reader], Any], mapped: bool) -> Any:
     """Check and load through one open file, and start again if someone wrote into it meanwhile."""
     for _ in range(_MAX_READS):
         with open(path, "rb") as file, closing(FileReader(file.fileno(), path)) as reader:
-            source: Any = ReadStream(reader) if is_zip(reader) else file
+            source: Any = ReadStream(reader) if _is_zip(reader) else file
             if mapped:
                 source = system.path_of_open_file(file.fileno()) or path
             before = _version(os.fstat(file.fileno()))
             try:
-                check_torch_file(reader, os.path.basename(path))
+                check(reader, os.path.basename(path))
                 loaded = deserialize(source, reader)
             except Exception:
                 if isinstance(source, ReadStream) and source.failure:
@@ -199,14 +242,14 @@ def _load_path(path: str, deserialize: Callable[[Any, Reader], Any], mapped: boo
     raise CheckpointError(f"{path} keeps changing while it is read: another process is writing straight into it")
 
 
-def _load_url(storage: Storage, path: str, deserialize: Callable[[Any, Reader], Any]) -> Any:
+def _load_url(storage: Storage, path: str, check: Check, deserialize: Callable[[Any, Reader], Any]) -> Any:
     """The file is fetched twice, to check it and to load it, so that it need not be held anywhere."""
     for _ in range(_MAX_READS):
         with storage.open(path) as reader, suppress(FileNotFoundError):  # replaced meanwhile
-            check_torch_file(reader, storage.split(path)[1])
+            check(reader, storage.split(path)[1])
             stream = ReadStream(reader)
             try:
-                return deserialize(stream if is_zip(reader) else io.BufferedReader(stream), reader)
+                return deserialize(stream if _is_zip(reader) else io.BufferedReader(stream), reader)
             except Exception as error:
                 raise stream.failure or error from None
     raise CheckpointError(f"{path} is replaced faster than it can be read")
@@ -214,6 +257,15 @@ def _load_url(storage: Storage, path: str, deserialize: Callable[[Any, Reader], 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _is_zip(reader: Reader) -> bool:
+    return read_bytes(reader, 0, len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
+
+
+def _skip_advice(damage: DamageError) -> str:
+    """A sentence to append to a message, if only the checksums stand in the way of loading."""
+    return f". {_SKIP_ADVICE}" if isinstance(damage, ChecksumError) else ""
 
 
 def _messages(damage: DamageError) -> str:

@@ -1,21 +1,17 @@
 """load_weights: only the weights, from wherever they are."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
-
 import torch
 from torch import Tensor, nn
 
-from ckptkit import dropin
 from ckptkit.audit import Scope
-from ckptkit.audit.files import kind_of, verify_file
+from ckptkit.audit.ownership import own_directory
 from ckptkit.audit.report import ADVICE
-from ckptkit.audit.torch_files import is_safetensors
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.records import Checkpoint, Record
-from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
+from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.errors import CorruptCheckpointError, FormatError, NoCheckpointError, StateMismatchError, abbreviate, warn
-from ckptkit.formats import tree, weight_index
+from ckptkit.foreign_weights import ForeignWeights, read_weights
+from ckptkit.formats import tree
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective
 from ckptkit.snapshot.apply import resizing_notes
@@ -26,16 +22,7 @@ from ckptkit.state.match import match
 from ckptkit.state.walk import is_stateful
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 from ckptkit.tensors import cuda
-from ckptkit.tensors.plain_files import read_safetensors
 from ckptkit.tensors.read import Parts
-
-T = TypeVar("T")
-
-USUAL_KEYS = ("model", "state_dict", "model_state_dict")
-
-_USUAL_FILES = [
-    name + suffix for name in ("model.safetensors", "pytorch_model.bin") for suffix in ("", weight_index.SUFFIX)
-]
 
 
 def load_weights(
@@ -45,7 +32,7 @@ def load_weights(
     strict: bool = True,
     storage_options: StorageOptions = None,
 ) -> dict[str, Tensor]:
-    """The weights of a run's newest good checkpoint, of one checkpoint, or of a file; on the CPU.
+    """The weights of a run's newest good checkpoint, of one checkpoint, or of any tool's file or folder, on the CPU.
 
     With `model`, they are also loaded into it, once they are known to fit. `strict` is as in `restore`.
     """
@@ -53,8 +40,7 @@ def load_weights(
         raise TypeError(f"model must have load_state_dict(), and a {type(model).__name__} does not")
     storage, path = locate(source.path if isinstance(source, Checkpoint) else source, storage_options)
     with torch.inference_mode(False):
-        file = plain_weights_in(storage, path) if storage.stat(path).is_dir else path
-        found = _read_directory(storage, path) if file is None else _read_file(storage, file)
+        found = _read(storage, path, model)
         if isinstance(found, Contents):
             decoder = Decoder(found.tensors, keep_objects=True)
             entry, saved = next(iter(found.decode(decoder).items()), ("model", {}))
@@ -73,58 +59,15 @@ def load_weights(
     return weights
 
 
-def plain_weights_in(storage: Storage, directory: str) -> str | None:
-    """The weights file or index of a directory that is not ckptkit's, such as an export."""
-    listing = storage.names(directory)
-    name = next(filter(listing.__contains__, _USUAL_FILES), None)
-    is_ours = is_checkpoint_directory(storage, directory) or Run(storage, directory).slots()
-    return None if name is None or is_ours else storage.join(directory, name)
-
-
-def checked_files(storage: Storage, path: str, meter: Meter) -> list[str]:
-    """The file itself, or an index's shards. Damage is raised in `verify`'s words."""
-    directory, name = storage.split(path)
-    scope = Scope(storage, meter=meter)
-    item, shards = verify_file(scope, path, name, expected=True)
-    if item and item.problems:
-        causes = (each.message if each.file == name else each for each in item.problems)
-        raise CorruptCheckpointError(f"{path} is damaged ({abbreviate(list(causes), 3, '; ')}). {ADVICE}")
-    return [scope.below(directory, shard) for shard in sorted(shards)] or [path]
-
-
-def with_ties(tensors: dict[str, T], metadata: Mapping[str, str]) -> dict[str, T]:
-    """safetensors' own save_model, and `ckptkit export`, note each tied name that they leave out."""
-    ties = {name: kept for name, kept in metadata.items() if name not in tensors and name != "format"}
-    return tensors | {name: tensors[kept] for name, kept in ties.items() if kept in tensors}
-
-
-def pick(
-    loaded: Any,
-    path: str,
-    key: str | None = None,
-    as_dict: Callable[[Any], Any] = lambda value: value if isinstance(value, dict) else None,
-    is_tensor: Callable[[Any], Any] = torch.is_tensor,
-) -> dict[str, Any]:
-    """A file's weights: the entry `key`, the usual entry of a training checkpoint, or the file's own keys."""
-    top = as_dict(loaded)
-    candidates = [*(as_dict((top or {}).get(name)) for name in USUAL_KEYS), top]
-    if key is not None:
-        candidates = [top]
-        for part in [key] if key in (top or {}) else key.split("."):
-            candidates = [as_dict((candidates[0] or {}).get(part))]
-    for candidate in candidates:
-        if candidate is not None and is_state_dict(candidate, is_tensor):
-            return candidate  # type: ignore[no-any-return]
-    found = "no dict" if top is None else f"the keys {abbreviate([repr(name) for name in top])}"
-    wrong = "not a model's weights" if key is None else f"and no weights under {key!r}"
-    raise StateMismatchError(f"{path} holds {found}, {wrong}: pick them out with ckptkit.load, or export with --key")
-
-
-def is_state_dict(candidate: Mapping[Any, Any], is_tensor: Callable[[Any], Any] = torch.is_tensor) -> bool:
-    if hasattr(candidate, "_metadata"):
-        return True
-    tensors = [is_tensor(value) for key, value in candidate.items() if not str(key).endswith("_extra_state")]
-    return bool(tensors) and all(tensors)
+def _read(storage: Storage, path: str, model: nn.Module | None) -> Contents | dict[str, Tensor]:
+    with Scope(storage).session(loading=True) as session:
+        place = session.place(path)
+        if (directory := own_directory(place)) is None:
+            found = read_weights(place, None if model is None else model.state_dict)
+            return _with_own_tree(found) if tree.WEIGHTS_TREE_KEY in found.metadata else found.weights
+    if directory != path and storage.split(storage.resolve(path))[1].startswith("state"):
+        raise StateMismatchError(f"{path} holds a checkpoint's other state, not its weights: pass {directory}")
+    return _read_directory(storage, directory)
 
 
 def _read_directory(storage: Storage, path: str) -> Contents:
@@ -144,37 +87,13 @@ def _read_directory(storage: Storage, path: str) -> Contents:
     return choice.contents
 
 
-def _read_file(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
-    if directory := owning_checkpoint(storage, path):
-        if storage.split(storage.resolve(path))[1].startswith("state"):
-            raise StateMismatchError(f"{path} holds a checkpoint's other state, not its weights: pass {directory}")
-        return _read_directory(storage, directory)
-    with storage.open(path) as reader:
-        kind = kind_of(reader, storage.split(path)[1])
-    if kind != "sharded" and not path.endswith(weight_index.SUFFIX):
-        return _read_safetensors(storage, path) if kind == "safetensors" else _read_torch_file(storage, path)
-    tensors: dict[str, Tensor] = {}
-    for shard in checked_files(storage, path, Meter()):
-        with storage.open(shard) as reader:
-            tensors |= (
-                with_ties(*read_safetensors(reader)) if is_safetensors(reader) else _read_torch_file(storage, shard)
-            )
-    return tensors
-
-
-def _read_torch_file(storage: Storage, path: str) -> dict[str, Tensor]:
-    return pick(dropin.load_checked(storage, path, "cpu", weights_only=True), path)
-
-
-def _read_safetensors(storage: Storage, path: str) -> Contents | dict[str, Tensor]:
+def _with_own_tree(found: ForeignWeights) -> Contents:
+    """A weights file that was copied out of a checkpoint. The tree in its metadata has its ties and extra state."""
     try:
-        with storage.open(path) as reader:
-            tensors, metadata = read_safetensors(reader)
-        if tree.WEIGHTS_TREE_KEY not in metadata:
-            return with_ties(tensors, metadata)
-        entries = tree.weights_tree(metadata)
-        if absent := sorted(tensor_strides(list(entries.values())).keys() - tensors.keys()):
-            raise NoCheckpointError(f"{path} is one of several weights files, and lacks {abbreviate(absent)}")
+        entries = tree.weights_tree(found.metadata)
+        absent = sorted(tensor_strides(list(entries.values())).keys() - found.weights.keys())
     except FormatError as error:
-        raise CorruptCheckpointError(f"{path} is damaged ({error}). {ADVICE}") from None
-    return Contents(entries, tensors)
+        raise CorruptCheckpointError(f"{found.path} is damaged ({error}). {ADVICE}") from None
+    if absent:
+        raise NoCheckpointError(f"{found.path} is one of several weights files, and lacks {abbreviate(absent)}")
+    return Contents(entries, found.weights)

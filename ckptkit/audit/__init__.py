@@ -1,11 +1,11 @@
 """Checking checkpoints without loading them, changing them or importing torch."""
 
-from ckptkit.audit.files import verify_file, with_backups
-from ckptkit.audit.report import Item, Report
+from ckptkit.audit.ownership import own_directory
+from ckptkit.audit.report import Item, Report, as_item
 from ckptkit.audit.scope import Scope
-from ckptkit.audit.walk import verify_directory
-from ckptkit.catalog.run import owning_checkpoint
+from ckptkit.audit.walk import Findings, verify_directory, with_backups
 from ckptkit.errors import NoCheckpointError
+from ckptkit.foreign.places import File, Folder
 from ckptkit.storage import PathLike, StorageOptions, locate
 
 __all__ = ["Item", "Report", "Scope", "verify", "verify_in"]
@@ -22,19 +22,22 @@ def verify(path: PathLike, *, quick: bool = False, storage_options: StorageOptio
 
 
 def verify_in(scope: Scope, path: str) -> Report:
-    storage, entry = scope.storage, scope.storage.stat(path)
-    owner = owning_checkpoint(storage, path) if entry.size is not None else None
-    items: list[Item] = []
-    choices: list[Item | None] = []
-    if entry.is_dir or owner:
-        found = verify_directory(scope, path := owner or path)
-        items, choices = found.items, found.choices
-    elif entry.size is not None and (item := verify_file(scope, path, storage.split(path)[1], expected=True)[0]):
-        items = with_backups(scope, item)
-        choices = [items[0] if items[0].is_sound else None]
-    if not items:
+    with scope.session() as session:
+        place = session.place(path)
+        if isinstance(place, File) and (owner := own_directory(place)):
+            place = Folder(session, path := owner)
+        found = verify_directory(scope, place) if isinstance(place, Folder) else _verify_file(place)
+    if not found.items:
         raise NoCheckpointError(f"there is no checkpoint in {path}")
     # A run's own choice stands, whatever else lies in its directory.
-    own = [each for each in choices if each and each.checkpoint and storage.split(each.path)[0] == path]
-    resume_from = own[0] if own else choices[0] if len(choices) == 1 else None
-    return Report(path, tuple(items), resume_from, scope.quick, tuple(filter(None, choices)))
+    own = [each for each in found.choices if each and each.checkpoint and scope.storage.split(each.path)[0] == path]
+    resume_from = own[0] if own else found.choices[0] if len(found.choices) == 1 else None
+    return Report(path, tuple(found.items), resume_from, scope.quick, tuple(filter(None, found.choices)))
+
+
+def _verify_file(file: File) -> Findings:
+    if file.entry.size is None:
+        return Findings()
+    finding = file.detect().check()
+    items = with_backups(file, as_item(finding, finding.position.step))
+    return Findings(items, [items[0] if items[0].is_sound else None])

@@ -1,14 +1,10 @@
 """What `verify` found."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.errors import Problem
-
-Verdict = Literal["ok", "unchecked", "incomplete", "damaged", "unreadable"]
-Kind = Literal["ckptkit", "torch", "safetensors", "sharded", "lightning", "trainer", "dcp", "folder", "unknown"]
+from ckptkit.foreign.findings import Finding, Kind, Verdict
 
 ADVICE = "Use an earlier checkpoint, or copy or download this one again."
 
@@ -25,7 +21,7 @@ class Item:
     note: str = ""
     kind: Kind = "ckptkit"
     can_resume: bool = True
-    """False if it is known to hold only weights, or NaN."""
+    """False if it is known to hold only weights, to lack other state that a resume needs, or to have NaN."""
 
     @property
     def is_sound(self) -> bool:
@@ -49,12 +45,8 @@ class Report:
         return not faulty and any(item.is_sound for item in self.items)
 
 
-def combined(path: str, kind: Kind, parts: Iterable[Item], problems: Iterable[Problem] = ()) -> Item:
-    """One item for several files: it is as bad as the worst."""
-    parts = list(parts)
-    if found := (*problems, *(problem for part in parts for problem in part.problems)):
-        return Item(path, "damaged", problems=tuple(dict.fromkeys(found)), kind=kind)
-    for status in ("unreadable", "unchecked"):
-        if worst := next((part for part in parts if part.status == status), None):
-            return Item(path, worst.status, note=worst.note, kind=kind)
-    return Item(path, "ok", kind=kind)
+def as_item(finding: Finding, step: int | None) -> Item:
+    """The public form of what a check found in another tool's checkpoint."""
+    return Item(
+        finding.path, finding.status, step, None, finding.problems, finding.note, finding.kind, finding.can_resume
+    )

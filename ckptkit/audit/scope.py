@@ -1,10 +1,11 @@
 """Where and how thoroughly to check."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ckptkit import foreign
+from ckptkit.foreign.places import Session
 from ckptkit.progress import Meter
-from ckptkit.storage import Entry, Storage
+from ckptkit.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -13,15 +14,11 @@ class Scope:
     quick: bool = False
     meter: Meter = field(default_factory=Meter)
 
+    def session(self, *, loading: bool = False) -> Session:
+        """A context for looking at other tools' files with these settings."""
+        return foreign.session(self.storage, quick=self.quick, meter=self.meter, loading=loading)
+
     def below(self, directory: str, relative_path: str) -> str:
         for name in relative_path.split("/"):
             directory = self.storage.join(directory, name)
         return directory
-
-    def files_below(self, directory: str, prefix: str = "") -> Iterator[tuple[str, Entry]]:
-        """By relative path. Hidden folders, such as .git, and links to folders are no part of a checkpoint."""
-        for name, entry in sorted(self.storage.entries(directory).items()):
-            if entry.size is not None:
-                yield prefix + name, entry
-            elif entry.is_dir and not entry.is_link and not name.startswith("."):
-                yield from self.files_below(self.storage.join(directory, name), f"{prefix}{name}/")

@@ -1,60 +1,183 @@
-"""Other tools' checkpoints in one folder: which belong together, and which is the newest."""
+"""Other tools' checkpoints in one folder: which belong together, and which of them to resume from."""
 
 import os
 import re
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from ckptkit.audit.report import Item
+from ckptkit.foreign import naming
+from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.naming import Position
 
-_NUMBER = re.compile(r"[0-9]{1,18}(?:\.[0-9]+(?=.))?")
-_LABELLED = re.compile(r"(?:steps?|iter|iteration|updates?)[=_-]?([0-9]{1,18})", re.IGNORECASE)
-_CHECKPOINT_FOLDER = re.compile(r".*(checkpoint|ckpt|step|iter|epoch)[a-z]*[=_-]?[0-9]+.*", re.IGNORECASE)
-_PART_OF_ONE = re.compile(r"rank|shard|-of-[0-9]|consolidated|rng_state|random_states", re.IGNORECASE)
+_LIGHTNING = "lightning"
+_COMPANION = re.compile(r"(?<![a-z])(opt|optim|optimizer|scheduler|scaler)(?![a-z])", re.IGNORECASE)
+_UNCLEAR = "the order of its series is unclear: neither the names nor the contents tell which is the newest"
+
+Key = tuple[int, ...]
 
 
-def is_numbered_checkpoint(name: str) -> bool:
-    return _CHECKPOINT_FOLDER.fullmatch(name) is not None
+@dataclass(frozen=True)
+class Member:
+    """A checkpoint, with the step that its contents or its name give it."""
+
+    finding: Finding
+    step: int | None
 
 
-def in_order(items: list[Item]) -> tuple[list[Item], list[Item | None]]:
-    """The items with their steps, each series oldest first; and each series' newest good one."""
-    groups: dict[str | None, list[Item]] = {}
-    has_lightning = any(item.kind == "lightning" for item in items)
-    for item in sorted(items, key=lambda item: item.path):
-        name = os.path.basename(item.path)
-        if item.kind == "lightning" or (has_lightning and name.endswith(".ckpt")):
-            pattern: str | None = "lightning"  # whatever their names, as with last.ckpt
-        else:
-            pattern = _NUMBER.sub("#", name) if _NUMBER.search(name) and not _PART_OF_ONE.search(name) else None
-        groups.setdefault(pattern, []).append(item)
-    single, ordered, choices = groups.pop(None, []), list[Item](), list[Item | None]()
+@dataclass(frozen=True)
+class Series:
+    """`members` are oldest first. `choice` is the one to resume from, if there is one and the order is clear."""
+
+    members: list[Member]
+    choice: Member | None
+
+
+def arrange(findings: Sequence[Finding]) -> tuple[list[Member], list[Series]]:
+    """The checkpoints that stand alone, and the series. Names that differ only in their numbers make a series."""
+    groups, alone = _grouped(sorted(findings, key=lambda finding: finding.path))
+    # A script may save model_5.pt and optimizer_5.pt. It can resume only from a number that has both.
+    companions = {
+        pattern: {naming.counters_in(_name(each)) for each in group if each.is_sound}
+        for pattern, group in groups.items()
+        if _COMPANION.search(pattern) and not all(map(_COMPANION.search, groups))
+    }
+
+    def is_complete(finding: Finding) -> bool:
+        return all(naming.counters_in(_name(finding)) in numbers for numbers in companions.values())
+
+    series = []
     for pattern, group in groups.items():
-        if pattern != "lightning" and len(group) == 1 and not is_numbered_checkpoint(os.path.basename(group[0].path)):
-            single += group
-            continue
-        numbered = sorted(with_steps(group, labelled_only=pattern == "lightning"), key=age_key)
-        ordered += numbered
-        choices.append(next((item for item in reversed(numbered) if item.is_sound and item.can_resume), None))
-    return sorted(single, key=lambda item: item.path) + ordered, choices
+        ordered = in_order(group, is_complete)
+        series.append(replace(ordered, choice=None) if pattern in companions else ordered)
+    return [Member(finding, finding.position.step) for finding in alone], series
 
 
-def age_key(item: Item) -> tuple[float, bool, list[float]]:
-    """Lightning writes last.ckpt after any other of the same step. One whose step is lost is taken for new."""
-    name = os.path.basename(item.path)
-    return float("inf") if item.step is None else item.step, name.startswith("last"), _numbers(name)
+def in_order(group: Sequence[Finding], is_complete: Callable[[Finding], bool] = lambda finding: True) -> Series:
+    """One series, in the order of the steps inside its files, or else of the epochs and steps in their names."""
+    keys = _order_keys(group)
+    ordered = sorted(group, key=lambda each: (each not in keys, keys.get(each, ()), *_tie_breaker(each)))
+    good = [each for each in ordered if each.is_sound and each.can_resume and is_complete(each)]
+    choice = next((each for each in good if each.is_current), good[-1] if good else None)
+    rivals = _rivals(good, keys) if choice and not choice.is_current else set()
+    counted = _counted_steps(group)
+    members = [
+        Member(_with_note(each, _UNCLEAR) if each in rivals else each, _first_known(each, counted.get(each)))
+        for each in ordered
+    ]
+    return Series(members, None if rivals or choice is None else members[ordered.index(choice)])
 
 
-def _numbers(name: str) -> list[float]:
-    return [float(number) for number in _NUMBER.findall(name)]
+def _grouped(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[Finding]]:
+    groups: dict[str, list[Finding]] = {}
+    alone, aliases = [], []
+    has_lightning = any(finding.kind == _LIGHTNING for finding in findings)
+    for finding in findings:
+        name = _name(finding)
+        if finding.kind == _LIGHTNING or (has_lightning and name.endswith(".ckpt")):
+            groups.setdefault(_LIGHTNING, []).append(finding)  # whatever their names, as with last.ckpt
+        elif naming.is_part_of_one(name):
+            alone.append(finding)
+        elif (pattern := naming.series_pattern(name)) != name:
+            groups.setdefault(pattern, []).append(finding)
+        else:
+            aliases.append(finding)
+    for finding in aliases:
+        pattern_to_join = _series_of_alias(finding, groups)
+        (groups.setdefault(pattern_to_join, []) if pattern_to_join else alone).append(finding)
+    for pattern, (first, *others) in list(groups.items()):
+        if not others and pattern != _LIGHTNING and not naming.is_numbered_checkpoint(_name(first)):
+            alone += groups.pop(pattern)
+    return groups, sorted(alone, key=lambda finding: finding.path)
 
 
-def with_steps(group: list[Item], *, labelled_only: bool) -> list[Item]:
-    """Where the contents don't say: a number labelled as a step, or else the first that differs between the names."""
-    numbers = [_numbers(os.path.basename(item.path)) for item in group]
-    position = next((index for index, column in enumerate(zip(*numbers, strict=False)) if len(set(column)) > 1), -1)
-    stepped = []
-    for item, own in zip(group, numbers, strict=True):
-        labelled = _LABELLED.search(os.path.basename(item.path))
-        guess = int(labelled[1]) if labelled else None if labelled_only else int(own[position])
-        stepped.append(replace(item, step=guess) if item.step is None else item)
-    return stepped
+def _series_of_alias(finding: Finding, groups: dict[str, list[Finding]]) -> str | None:
+    """The series of a name such as "last.pt". It joins one only if the contents can place it there."""
+
+    def is_comparable(group: list[Finding]) -> bool:
+        sound = [each for each in (*group, finding) if each.is_sound]
+        fields = {tuple(number is None for number in each.position) for each in sound}
+        return len(fields) == 1 and bool(sound[0].position.key)
+
+    if (own := naming.alias_pattern(_name(finding))) is None or (finding.is_sound and not finding.position.key):
+        return None
+    if own in groups:
+        return own if is_comparable(groups[own]) else None
+    ending = os.path.splitext(own)[1]
+    alike = [each for each in groups if each.endswith(ending) and not _COMPANION.search(each)]
+    return alike[0] if len(alike) == 1 and is_comparable(groups[alike[0]]) else own
+
+
+def _order_keys(group: Sequence[Finding]) -> dict[Finding, Key]:
+    """A key for each member that can be placed, from the best evidence that all the sound ones have."""
+    sound = [each for each in group if each.is_sound] or list(group)
+    by_name = _keys_from_names(group)
+    with_step = {each: _known_position(each) for each in group if _known_position(each).step is not None}
+    if any(each.position.step is not None for each in sound) and all(each in with_step for each in sound):
+        has_epochs = all(with_step[each].epoch is not None for each in sound)
+        keys = {each: found.key if has_epochs else found.key[-1:] for each, found in with_step.items()}
+        keys = {each: key for each, key in keys.items() if len(key) == 1 + has_epochs}
+    elif all(each.position.epoch is not None and not naming.position_in(_name(each)).key for each in sound):
+        keys = {each: each.position.key[:1] for each in group if each.position.epoch is not None}
+    else:
+        return by_name
+    keys = {each: key + by_name.get(each, ()) for each, key in keys.items()}
+    # A damaged member's contents say nothing, but its name can place it if the others' names agree with their contents.
+    if len(keys) < len(by_name) == len(group) and sorted(sound, key=keys.__getitem__) == sorted(
+        sound, key=by_name.__getitem__
+    ):
+        return by_name
+    return keys
+
+
+def _known_position(finding: Finding) -> Position:
+    if finding.position.step is not None:
+        return finding.position
+    named = naming.position_in(_name(finding))
+    return named._replace(epoch=None) if finding.kind == _LIGHTNING else named
+
+
+def _keys_from_names(group: Sequence[Finding]) -> dict[Finding, Key]:
+    """Labelled epochs and steps, and then the other whole numbers, provided that those all tell the same order."""
+    labelled = {each: naming.position_in(_name(each)).key for each in group}
+    counters = {each: naming.counters_in(_name(each)) for each in group}
+    numbered = [each for each in group if counters[each]]
+    rows = sorted(counters[each] for each in numbered)
+    if all(list(column) == sorted(column) for column in zip(*rows, strict=False)):
+        return {each: labelled[each] + counters[each] for each in numbered}
+    return {each: key for each, key in labelled.items() if key}
+
+
+def _tie_breaker(finding: Finding) -> tuple[bool, Key]:
+    """Lightning writes last.ckpt after any other of the same step, and last-v1.ckpt after that."""
+    return _name(finding).startswith("last"), naming.counters_in(_name(finding))
+
+
+def _rivals(good: list[Finding], keys: dict[Finding, Key]) -> set[Finding]:
+    """The good members of which any may be the newest. It is empty if the last of them surely is."""
+    if not all(each in keys for each in good):
+        return set(good) if len(good) > 1 else set()
+    tied = {each for each in good if keys[each] == keys[good[-1]]}
+    # Files that record the same position are equally good.
+    return tied if len(tied) > 1 and not all(each.position.key for each in tied) else set()
+
+
+def _counted_steps(group: Sequence[Finding]) -> dict[Finding, int]:
+    """The first whole number that differs between the names, to stand in for a step that nothing labels."""
+    counters = {each: naming.counters_in(_name(each)) for each in group if each.kind != _LIGHTNING}
+    counters = {each: numbers for each, numbers in counters.items() if numbers}
+    columns = enumerate(zip(*counters.values(), strict=False))
+    index = next((index for index, column in columns if len(set(column)) > 1), -1)
+    return {each: numbers[index] for each, numbers in counters.items()}
+
+
+def _first_known(finding: Finding, counted: int | None) -> int | None:
+    step = _known_position(finding).step
+    return counted if step is None else step
+
+
+def _with_note(finding: Finding, note: str) -> Finding:
+    return replace(finding, note="; ".join(filter(None, (finding.note, note))))
+
+
+def _name(finding: Finding) -> str:
+    return os.path.basename(finding.path)

@@ -1,23 +1,28 @@
 """Finding every checkpoint in and below a directory, whichever tool wrote it."""
 
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ckptkit.audit import series, trainer
+from ckptkit.audit import series
 from ckptkit.audit.checkpoints import verify_checkpoint, verify_run
-from ckptkit.audit.files import with_backups
-from ckptkit.audit.folders import is_dcp, verify_dcp, verify_files, verify_parts
-from ckptkit.audit.report import Item, Kind, combined
+from ckptkit.audit.ownership import is_own_checkpoint
+from ckptkit.audit.report import Item, as_item
 from ckptkit.audit.scope import Scope
-from ckptkit.audit.seals import verify_sealed
-from ckptkit.catalog import names
+from ckptkit.audit.seals import check_sealed, sealed_names
+from ckptkit.catalog import backups, names
 from ckptkit.catalog.records import inspect
-from ckptkit.catalog.run import Run, is_checkpoint_directory
+from ckptkit.catalog.run import Run
+from ckptkit.foreign import parts
+from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.interface import FolderFormat
+from ckptkit.foreign.naming import Position
+from ckptkit.foreign.places import File, Folder
 from ckptkit.formats import seal
-from ckptkit.storage import Entry
 from ckptkit.storage.temporary import is_temporary
 
-_NOT_SEARCHED = ("site-packages", "node_modules", "__pycache__")
+_Visit = Generator["_Visit", Finding | None, Finding | None]
+"""The visit of one folder. It yields the visits of subfolders, is sent their results, and returns its own."""
 
 
 @dataclass
@@ -28,18 +33,38 @@ class Findings:
     choices: list[Item | None] = field(default_factory=list)
 
 
-def verify_directory(scope: Scope, path: str) -> Findings:
+def verify_directory(scope: Scope, folder: Folder) -> Findings:
+    _ = folder.entries  # a folder that was named and cannot be listed is an error, not a finding
     walk = _Walk(scope)
-    if whole := walk.folder(path, numbered=False, among_trainers=False):
-        walk.found.items.insert(0, whole)
-        walk.found.choices.append(whole if whole.is_sound and whole.can_resume else None)
+    if whole := _run(walk.visit(folder, scope.storage.resolve(folder.path), is_top=True)):
+        walk.found.items.insert(0, item := walk.as_item(whole, whole.position.step))
+        walk.found.choices.append(item if item.is_sound and item.can_resume else None)
     return walk.found
 
 
-def verify_trainer_checkpoint(scope: Scope, path: str) -> Item:
-    if seal.NAME in scope.storage.names(path):
-        return verify_sealed(scope, path, "trainer")[0]
-    return trainer.verify_trainer_folder(scope, path)
+def with_backups(file: File, item: Item) -> list[Item]:
+    """The item after those of its backups that `ckptkit.load` would try, oldest first. An intact file needs none."""
+    storage, items = file.session.storage, [item]
+    with suppress(OSError):
+        for path in backups.newest_first(storage, storage.resolve(file.path)) if item.status == "damaged" else ():
+            finding = file.session.place(path).detect().check()
+            items.insert(0, as_item(finding, finding.position.step))
+            if finding.is_sound:
+                break
+    return items
+
+
+def _run(visit: _Visit) -> Finding | None:
+    """Drive nested visits from a list, since a tree may be deeper than Python lets calls nest."""
+    visits, result = [visit], None
+    while visits:
+        try:
+            visits.append(visits[-1].send(result))
+            result = None
+        except StopIteration as finished:
+            visits.pop()
+            result = finished.value
+    return result
 
 
 class _Walk:
@@ -47,66 +72,78 @@ class _Walk:
         self.found = Findings()
         self._scope, self._storage = scope, scope.storage
         self._seen: set[str] = set()
+        self._own_items: dict[str, Item] = {}
 
-    def folder(self, path: str, *, numbered: bool, among_trainers: bool) -> Item | None:
-        """Its item if it is one checkpoint. What it holds otherwise, or besides, goes to `found`."""
-        scope, name = self._scope, self._storage.split(path)[1]
-        self._seen.add(self._storage.resolve(path))
-        entries = self._storage.entries(path)
-        is_trainers = trainer.is_trainers(name, entries) or (among_trainers and trainer.FOLDER.fullmatch(name))
-        kind: Kind = "trainer" if is_trainers else "dcp" if is_dcp(scope, path, entries) else "folder"
-        if seal.NAME in entries:
-            item, sealed = verify_sealed(scope, path, kind)
-            covered = {file.name.partition("/")[0] for file in sealed.files} if sealed else set(entries)
-            self._search(path, {name: entry for name, entry in entries.items() if name not in covered})
-            return item
-        if kind == "trainer":
-            return trainer.verify_trainer_folder(scope, path)
-        if kind == "dcp":
-            return verify_dcp(scope, path, entries)
-        if is_checkpoint_directory(self._storage, path) and (
-            own := verify_checkpoint(scope, inspect(self._storage, path))
-        ):
-            return own
-        if numbered and not any(map(series.is_numbered_checkpoint, entries)):
-            parts = verify_parts(scope, path)
-            return combined(path, "folder", parts) if parts else None
-        links_to_nothing = [] if self._storage.is_remote else set(self._storage.names(path)).difference(entries)
-        self._search(path, entries | dict.fromkeys(links_to_nothing, Entry(0)))
+    def as_item(self, finding: Finding, step: int | None) -> Item:
+        return self._own_items.get(finding.path) or as_item(finding, step)
+
+    def visit(self, folder: Folder, real_path: str, *, is_top: bool = False) -> _Visit:
+        """The folder's finding if it is one checkpoint. What it holds otherwise, or besides, goes to `found`."""
+        self._seen.add(real_path)
+        try:
+            found = folder.detect()
+            if folder.has_file(seal.NAME):
+                covered = sealed_names(self._scope, folder)
+                yield from self._search(found, real_path, covered, with_own_faults=False)
+                return check_sealed(self._scope, found)
+            if found.kind == "folder" and is_own_checkpoint(folder) and (own := self._own_checkpoint(folder)):
+                return own
+            # A numbered folder that is named alone is still searched, to give a line for each file in it.
+            if found.is_checkpoint and not (is_top and found.is_searched_when_named):
+                return found.check()
+            yield from self._search(found, real_path, set(), with_own_faults=True)
+        except FileNotFoundError:
+            return None  # it was rotated away since it was listed
+        except OSError as error:
+            return Finding(folder.path, "folder", "unreadable", note=str(error))
+        finally:
+            folder.session.files.close()
         return None
 
-    def _search(self, path: str, entries: dict[str, Entry]) -> None:
-        storage, taken = self._storage, set()
-        if any(map(names.parse_slot, entries)):
-            own, choice = verify_run(self._scope, Run(storage, path))
-            self.found.items += own
-            self.found.choices += [choice] if own else []
-            taken = {storage.split(item.path)[1] for item in own}
-        files = [name for name, entry in entries.items() if entry.size is not None]
-        # Links last, so that "latest" does not stand in for the folder that it points to.
-        folders = sorted((entry.is_link, name) for name, entry in entries.items() if entry.is_dir and name not in taken)
-        items = verify_files(self._scope, path, files) + self._folders(path, [name for _, name in folders])
-        items, choices = series.in_order(items)
-        self.found.items += (each for item in items for each in with_backups(self._scope, item))
-        self.found.choices += choices
-        for name in filter(is_temporary, files):
-            self.found.items.append(Item(storage.join(path, name), "incomplete", note="a save that has not finished"))
+    def _own_checkpoint(self, folder: Folder) -> Finding | None:
+        """A checkpoint of ckptkit's that is outside a run, as a member for a series."""
+        if (item := verify_checkpoint(self._scope, inspect(self._storage, folder.path))) is None:
+            return None
+        self._own_items[item.path] = item
+        return Finding(
+            item.path, item.kind, item.status, position=Position(step=item.step), lacks_state=not item.can_resume
+        )
 
-    def _folders(self, path: str, folders: list[str]) -> list[Item]:
-        storage, items = self._storage, []
-        among_trainers = False
-        for name in filter(trainer.FOLDER.fullmatch, folders):
-            with suppress(OSError):
-                among_trainers = among_trainers or trainer.is_trainers(name, storage.names(storage.join(path, name)))
-        for name in folders:
-            inner = storage.join(path, name)
-            if name.startswith(".") or name in _NOT_SEARCHED or storage.resolve(inner) in self._seen:
-                continue
-            try:
-                item = self.folder(inner, numbered=series.is_numbered_checkpoint(name), among_trainers=among_trainers)
-            except FileNotFoundError:
-                continue  # rotated away since it was listed
-            except PermissionError as error:
-                item = Item(inner, "unreadable", note=str(error), kind="folder")
-            items += [item] if item else []
+    def _search(
+        self, found: FolderFormat, real_path: str, skipped: set[str], *, with_own_faults: bool
+    ) -> Generator[_Visit, Finding | None, None]:
+        folder = found.place
+        run_items = self._verify_run(folder) if any(map(names.parse_slot, folder.entries.keys() - skipped)) else []
+        skipped = skipped | {self._storage.split(item.path)[1] for item in run_items}
+        findings = list(parts.check_files_in(folder, skipped))
+        faults = found.own_faults() if with_own_faults else []
+        # Links come last, so that "latest" does not stand in for the folder that it points to.
+        for name in sorted(
+            set(found.folders_to_search()) - skipped, key=lambda name: (folder.entries[name].is_link, name)
+        ):
+            inner, is_link = folder.folder(name), folder.entries[name].is_link
+            inner_real_path = self._storage.resolve(inner.path) if is_link else self._storage.join(real_path, name)
+            if inner_real_path not in self._seen and (finding := (yield self.visit(inner, inner_real_path))):
+                findings.append(finding)
+        # A resume takes no notice of a copy of a checkpoint that lies in its run.
+        copies = [each for each in findings if run_items and each.kind == "ckptkit"]
+        self._report(folder, [each for each in findings if not (run_items and each.kind == "ckptkit")], copies + faults)
+        for name in filter(is_temporary, folder.entries.keys() - skipped):
+            path = self._storage.join(folder.path, name)
+            self.found.items.append(Item(path, "incomplete", note="a save that has not finished"))
+
+    def _verify_run(self, folder: Folder) -> list[Item]:
+        items, choice = verify_run(self._scope, Run(self._storage, folder.path))
+        self.found.items += items
+        self.found.choices += [choice] if items else []
         return items
+
+    def _report(self, folder: Folder, findings: list[Finding], outside_any_series: list[Finding]) -> None:
+        alone, numbered = series.arrange(findings)
+        alone += (series.Member(each, each.position.step) for each in outside_any_series)
+        alone.sort(key=lambda member: member.finding.path)
+        for member in (*alone, *(member for each in numbered for member in each.members)):
+            item, name = self.as_item(member.finding, member.step), self._storage.split(member.finding.path)[1]
+            self.found.items += with_backups(folder.file(name), item) if folder.has_file(name) else [item]
+        for each in numbered:
+            self.found.choices.append(self.as_item(each.choice.finding, each.choice.step) if each.choice else None)

@@ -1,27 +1,34 @@
 """The `ckptkit` command."""
 
+import os
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from ckptkit._version import VERSION
-from ckptkit.cli import convert, look, prune, verify
-from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, EXPECTED_ERRORS, complain, describe, print_json
+from ckptkit.cli import export, import_, inspect, ls, prune, seal, verify
+from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, complain, describe, print_json
 from ckptkit.errors import CorruptCheckpointError
+
+_EXIT_BROKEN_PIPE = 141
 
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        """Whatever a user can cause ends in one line."""
+        """Run a command. Any error ends in one line, and in exit status 1 only if it is damage."""
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
                 return super().invoke(context)
         except BrokenPipeError:
-            raise  # click ends quietly
-        except (*EXPECTED_ERRORS, click.UsageError) as error:
+            _discard_output()
+            sys.exit(_EXIT_BROKEN_PIPE)  # click would exit with 1, which means damage
+        except click.exceptions.Exit:
+            raise
+        except Exception as error:
             message = error.format_message() if isinstance(error, click.UsageError) else describe(error)
             if context.meta.get("json"):
                 print_json({"ok": False, "error": message})
@@ -29,6 +36,12 @@ class _Commands(click.Group):
             sys.exit(EXIT_DAMAGED if isinstance(error, CorruptCheckpointError) else EXIT_FAILED)
         except KeyboardInterrupt:
             sys.exit(130)  # click would exit with 1, which means damage
+
+
+def _discard_output() -> None:
+    """Keep Python from failing again, and loudly, when it flushes stdout at exit."""
+    with suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -42,5 +55,5 @@ def main() -> None:
     """
 
 
-for _command in (verify.verify, verify.seal, look.ls, look.inspect, convert.export, convert.import_file, prune.prune):
+for _command in (verify.verify, seal.seal, ls.ls, inspect.inspect, export.export, import_.import_, prune.prune):
     main.add_command(_command)

@@ -47,12 +47,21 @@ storage_option = click.option(
     callback=_parse_storage_options,
     help="For a URL's fsspec driver. The value may be JSON.",
 )
+best_option = click.option(
+    "--best",
+    is_flag=False,
+    flag_value="",
+    metavar="[METRIC[:min|max]]",
+    help="The run's best checkpoint; without a metric, by the run's own Best rule.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print the result as JSON.")
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not reach the terminal as control codes."""
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """The text with escapes for control codes and for what stdout cannot encode, since names come from files."""
+    escaped = (
+        text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    )
     encoding = sys.stdout.encoding or "ascii"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -66,8 +75,12 @@ def complain(message: str) -> None:
 
 
 def describe(error: Exception) -> str:
-    is_system = isinstance(error, OSError) and error.strerror and error.filename
-    return without_credentials(f"{error.filename}: {error.strerror}" if is_system else str(error))  # type: ignore[attr-defined]
+    if not isinstance(error, EXPECTED_ERRORS):
+        cause = "out of memory" if isinstance(error, MemoryError) else f"unexpected {type(error).__name__}"
+        return without_credentials(f"{cause}: {error}".partition("\n")[0].removesuffix(": "))
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return without_credentials(f"{error.filename}: {error.strerror}")
+    return without_credentials(str(error))
 
 
 def print_json(value: Any) -> None:
@@ -75,7 +88,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]], *, status_column: int | None = None, right: Sequence[int] = ()) -> None:
-    """Plain columns that no terminal's width cuts, so that a pipe gets the same text."""
+    """Print plain columns, whatever the terminal's width, so that a pipe gets the same text."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -83,6 +96,12 @@ def print_table(rows: Sequence[Sequence[str]], *, status_column: int | None = No
         if status_column is not None and not os.environ.get("NO_COLOR") and (status := row[status_column]) in _COLOURS:
             padded[status_column] = padded[status_column].replace(status, click.style(status, fg=_COLOURS[status]))
         click.echo("  ".join(padded).rstrip())
+
+
+def refuse_choice(path: str, step: int | None, best: str | None) -> None:
+    """Raise if --step or --best was given for another tool's file or folder."""
+    if step is not None or best is not None:
+        raise ValueError(f"{path} is not a ckptkit run: --step and --best choose among a run's checkpoints")
 
 
 def checkpoint_as_json(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""`verify` and `seal`."""
+"""`verify`."""
 
-import errno
 import os
 import sys
 from dataclasses import asdict
@@ -10,14 +9,15 @@ import click
 
 from ckptkit.audit import Item, Report, Scope, verify_in
 from ckptkit.audit.report import ADVICE
-from ckptkit.audit.seals import make_seal
+from ckptkit.catalog.names import parse_slot
 from ckptkit.cli import common
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, json_option, say, storage_option
-from ckptkit.errors import CorruptCheckpointError, DamageError
-from ckptkit.formats.seal import NAME as SEAL_NAME
 from ckptkit.progress import Meter, size_text
 from ckptkit.storage import locate
 from ckptkit.storage.urls import without_credentials
+
+_RESUMED = ("trainer", "lightning", "folder")
+"""The kinds of item that someone may have expected to resume from."""
 
 
 @click.command(short_help="Find damage, and the checkpoint to resume from.")
@@ -29,8 +29,8 @@ from ckptkit.storage.urls import without_credentials
 def verify(paths: list[str], quick: bool, strict: bool, as_json: bool, storage_options: dict[str, Any]) -> None:
     """Check files, and every checkpoint in and below directories. Nothing is changed, and no pickle is run.
 
-    It knows ckptkit's runs, torch.save and safetensors files, sharded models, and the checkpoints of Lightning,
-    Hugging Face's Trainer and torch.distributed.checkpoint.
+    It knows ckptkit's runs, torch's files, safetensors, sharded models, and the checkpoints of Lightning, Hugging
+    Face's Trainer, Accelerate, DeepSpeed and torch.distributed.checkpoint.
 
     Exits with 0 if nothing is damaged, 1 if something is, and 2 if it could not check.
 
@@ -44,7 +44,7 @@ def verify(paths: list[str], quick: bool, strict: bool, as_json: bool, storage_o
             storage, location = locate(path, storage_options)
             with Meter("Checking", None) as meter:
                 reports.append(verify_in(Scope(storage, quick, meter), location))
-        except common.EXPECTED_ERRORS as error:
+        except Exception as error:  # whatever went wrong with one path, the others are still checked
             if len(paths) == 1:
                 raise
             errors.append({"path": without_credentials(path), "error": common.describe(error)})
@@ -62,39 +62,8 @@ def verify(paths: list[str], quick: bool, strict: bool, as_json: bool, storage_o
     sys.exit(EXIT_DAMAGED if is_faulty else 0 if is_checked else EXIT_FAILED)
 
 
-@click.command(short_help="Record checksums for another tool's folder.")
-@click.argument("directory")
-@click.option("--force", is_flag=True, help="Replace an earlier seal, and seal what looks damaged.")
-@json_option
-@storage_option
-def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, Any]) -> None:
-    """Check a folder, sync it, and record the checksums of all its files. `verify` then holds it to them.
-
-    \b
-    Example:
-      ckptkit seal outputs/checkpoint-500
-    """
-    storage, path = locate(directory, storage_options)
-    is_sealed = SEAL_NAME in storage.names(path)
-    if is_sealed and not force:
-        raise FileExistsError(errno.EEXIST, "It is already sealed; --force seals it as it is now", path)
-    with Meter("Checking", None) as meter:
-        items = verify_in(Scope(storage, quick=is_sealed, meter=meter), path).items
-    if any(item.checkpoint for item in items):
-        raise ValueError(f"{path} holds ckptkit's own checkpoints, which have checksums already")
-    if not force and (problems := [problem for item in items for problem in item.problems]):
-        raise CorruptCheckpointError(f"{path} is damaged, and a seal would vouch for it ({DamageError(*problems)})")
-    with Meter("Sealing", None) as meter:
-        files = make_seal(Scope(storage, meter=meter), path).files
-    size = sum(file.size for file in files)
-    if as_json:
-        common.print_json({"ok": True, "path": path, "files": [file.name for file in files], "size": size})
-    else:
-        say(f"Sealed {len(files)} files, {size_text(size)}, in {path}.")
-
-
 def _print(report: Report, given_as: str | None) -> None:
-    """`given_as` goes before each name, to tell the lines of several paths apart."""
+    """Print a line for each item, and the conclusion. `given_as` goes before each name, to tell several paths apart."""
 
     def name_of(item: Item) -> str:
         is_below = item.path.startswith(report.path.rstrip(os.sep) + os.sep) or item.path.startswith(report.path + "/")
@@ -107,10 +76,10 @@ def _print(report: Report, given_as: str | None) -> None:
     for chosen in report.newest_good:
         if chosen.checkpoint and chosen.path == report.path:
             say(f"A run can resume from step {chosen.step}.")
-        elif chosen.checkpoint:
+        elif chosen.checkpoint and parse_slot(os.path.basename(chosen.path)):
             nan = ", which has NaN" if chosen.checkpoint.has_nan else ""
             say(f"A resume will use step {chosen.step} ({name_of(chosen)}){nan}.")
-        elif os.path.basename(chosen.path).startswith("."):
+        elif os.path.basename(chosen.path).startswith(".") and chosen.path != report.path:
             say(f"ckptkit.load will use the backup {name_of(chosen)}.")
         elif chosen.path != report.path:
             say(f"The newest good checkpoint is {name_of(chosen)}: resume from that.")
@@ -121,12 +90,18 @@ def _print(report: Report, given_as: str | None) -> None:
 def _without_a_choice(report: Report) -> str | None:
     statuses = {item.status for item in report.items}
     if "unreadable" in statuses:
-        return "A resume will fail until the unreadable checkpoint can be read."
+        is_own = any(item.status == "unreadable" and item.kind == "ckptkit" for item in report.items)
+        if is_own or "damaged" not in statuses:
+            return "A resume will fail until the unreadable checkpoint can be read." if is_own else None
     if statuses == {"incomplete"}:
         return "There is no checkpoint here: no save has finished."
     if any(item.is_sound and item.checkpoint and item.checkpoint.weights_only for item in report.items):
         return "Nothing to resume from: only weights are intact. ckptkit.load_weights reads them."
-    return ADVICE if "damaged" in statuses else None
+    if "damaged" in statuses:
+        return ADVICE
+    if not any(item.can_resume for item in report.items) and any(item.kind in _RESUMED for item in report.items):
+        return "Nothing to resume from: no checkpoint here has a usable training state."
+    return None
 
 
 def _details(item: Item) -> str:

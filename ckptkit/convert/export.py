@@ -9,10 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ckptkit.audit import Scope
+from ckptkit.audit.ownership import is_own_checkpoint
 from ckptkit.catalog import commit
-from ckptkit.catalog.run import is_checkpoint_directory
+from ckptkit.convert.confirming import confirm_readable
 from ckptkit.convert.sources import Stored, Weights
 from ckptkit.errors import UnsupportedStateError, abbreviate, warn
+from ckptkit.foreign.naming import SHARD
+from ckptkit.foreign.places import Folder
 from ckptkit.formats import safetensors, weight_index
 from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
@@ -31,7 +35,10 @@ class Exported:
 
 
 class Export:
-    """`destination` is a .safetensors file, or a directory for model.safetensors. Making one checks that it is free."""
+    """One export to `destination`, which is a .safetensors file or a directory that gets model.safetensors.
+
+    Without `overwrite`, the constructor raises FileExistsError if an earlier export is there.
+    """
 
     def __init__(
         self, storage: Storage, destination: str, dtype: str | None, max_shard_size: int | None, *, overwrite: bool
@@ -57,7 +64,12 @@ class Export:
         if not first_names:
             raise UnsupportedStateError("there is no tensor to export")
         if odd := [name for each, name in first_names.items() if self._dtype_of(each) not in DTYPE_NAMES]:
-            raise UnsupportedStateError(f"safetensors has no type for {abbreviate(odd, 3)}: convert them with --dtype")
+            advice = ": convert them with --dtype" if _can_convert(weights.tensors[odd[0]].dtype) else ""
+            raise UnsupportedStateError(
+                f"{abbreviate(odd, 3)} cannot be exported as {weights.tensors[odd[0]].dtype}{advice}"
+            )
+        if reserved := {safetensors.METADATA_KEY}.intersection(first_names.values()) | {"format"}.intersection(ties):
+            raise UnsupportedStateError(f"safetensors reserves the name {reserved.pop()!r} for its own use")
         sizes = {name: math.prod(each.shape) * self._dtype_of(each).itemsize for each, name in first_names.items()}
         groups = list(_in_groups(sizes, self._max_shard_size))
         parts = [f"-{number:05d}-of-{len(groups):05d}" for number in range(1, len(groups) + 1)]
@@ -70,7 +82,8 @@ class Export:
         storage.remove_abandoned(self._directory)
         with ExitStack() as unpublished:  # none appears until all are written
             for name, group in files.items():
-                own_ties = {alias: kept for alias, kept in ties.items() if kept in group}
+                members = set(group)
+                own_ties = {alias: kept for alias, kept in ties.items() if kept in members}
                 self._write_file(
                     unpublished.enter_context(storage.create(self._path(name))), weights, group, own_ties, meter
                 )
@@ -103,6 +116,7 @@ class Export:
                 for name in batch:
                     for piece in self._converted(name, tensors.pop(), self._dtype_of(stored[name])):
                         meter.advance(stream.write(bytes_of(piece)))
+        confirm_readable(writer, opening, header)
 
     @staticmethod
     def _converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -110,13 +124,13 @@ class Export:
         for piece in tensor.reshape(-1).split(BLOCK_SIZE // 8) if tensor.numel() else ():
             converted = piece.to(dtype, copy=piece.stride(0) != 1, memory_format=torch.contiguous_format)
             if dtype != tensor.dtype and converted.isinf().any():
-                has_overflowed |= bool((converted.isinf() & ~piece.isinf()).any())
+                has_overflowed |= bool((converted.isinf() & ~piece.double().isinf()).any())
             yield converted
         if has_overflowed:
             warn(f"{name} has values beyond the range of {dtype}, which became infinite")
 
     def _dtype_of(self, stored: Stored) -> torch.dtype:
-        return self._dtype if self._dtype and stored.dtype.is_floating_point else stored.dtype
+        return self._dtype if self._dtype and _can_convert(stored.dtype) else stored.dtype
 
     def _path(self, name: str) -> str:
         return self._storage.join(self._directory, name)
@@ -124,21 +138,25 @@ class Export:
     def _existing(self) -> list[str]:
         """The files of an earlier export under this name, in one piece or in any number of shards."""
         try:
-            names = self._storage.names(self._directory)
+            with Scope(self._storage).session() as session:
+                folder = Folder(session, self._directory)
+                names, is_checkpoint = folder.entries, is_own_checkpoint(folder)
         except FileNotFoundError:
             return []
-        if is_checkpoint_directory(self._storage, self._directory):
+        if is_checkpoint:
             raise ValueError(f"{self._directory} is a checkpoint's own directory: export to another")
-        shards = [each[0] for each in map(weight_index.SHARD.fullmatch, names) if each and each["stem"] == self._stem]
-        return sorted(
-            name
-            for name in names
-            if name in (self._stem + _SUFFIX, self._index) or (name in shards and name.endswith(_SUFFIX))
-        )
+        shards = (each for each in map(SHARD.fullmatch, names) if each)
+        own_shards = [each[0] for each in shards if (each["stem"], each["suffix"]) == (self._stem, _SUFFIX)]
+        return sorted(own_shards + [name for name in (self._stem + _SUFFIX, self._index) if name in names])
+
+
+def _can_convert(dtype: torch.dtype) -> bool:
+    """Whether --dtype applies. torch cannot convert the dtypes that pack two numbers into a byte."""
+    return dtype.is_floating_point and not str(dtype).endswith("_x2")
 
 
 def _in_groups(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
-    """In order. One that is larger than the limit gets a group of its own."""
+    """The names in order, in groups whose sizes stay within the limit. A larger one gets a group of its own."""
     group, total = list[str](), 0
     for name, size in sizes.items():
         if group and total + size > limit:

@@ -1,6 +1,8 @@
-"""JSON with limits on size and nesting, checked before parsing."""
+"""JSON with limits on size, nesting and the number of values, checked before parsing."""
 
 import json
+import math
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -9,12 +11,25 @@ from ckptkit.storage.base import Reader, read_bytes
 
 MAX_NESTING = 256
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_PIECE_SIZE = 1 << 20
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+class LimitError(FormatError):
+    """Input beyond a stated limit. That is damage in ckptkit's own files, whose writer never passes a limit."""
 
 
 def dump(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+
+
+def read_range(reader: Reader, start: int, size: int) -> bytearray:
+    """Up to `size` bytes from `start`, held only once in memory."""
+    data = bytearray(size)
+    with memoryview(data) as view:
+        count = reader.read_into(start, view) if size else 0
+    return data if count == size else data[:count]
 
 
 def check_size(size: int, limit: int) -> None:
@@ -28,12 +43,14 @@ def read_within(reader: Reader, limit: int) -> bytes:
     return read_bytes(reader, 0, reader.size)
 
 
-def parse_object(data: bytes, limit: int) -> dict[str, Any]:
+def parse_object(
+    data: bytes | bytearray, limit: int, *, max_values: float = math.inf, allow_nan: bool = False
+) -> dict[str, Any]:
+    """The JSON object in `data`, which may have `limit` bytes and `max_values` values, containers included."""
     check_size(len(data), limit)
-    if _nesting(data) > MAX_NESTING:
-        raise FormatError(f"JSON nests deeper than the limit of {MAX_NESTING} levels")
+    _check_structure(data, max_values)
     try:
-        value = json.loads(data.decode(), parse_constant=_refuse_constant)
+        value = json.loads(data.decode(), parse_constant=None if allow_nan else _refuse_constant)
     except ValueError as error:
         raise FormatError(f"not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -60,12 +77,28 @@ def count(parent: Any, key: str) -> int:
     return value
 
 
-def _nesting(data: bytes) -> int:
-    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
-    if b"[" * (MAX_NESTING + 1) in outside_strings:
-        return MAX_NESTING + 1
-    return max(accumulate(memoryview(outside_strings.translate(_DEPTH_CHANGE)).cast("b")), default=0)
+def _check_structure(data: bytes | bytearray, max_values: float) -> None:
+    """Measure the nesting and count the values, a piece at a time, so that a refusal costs little time or memory."""
+    depth = values = 0
+    for structure in _structure_outside_strings(data):
+        values += len(structure) - structure.count(b"]") - structure.count(b"}")
+        if values > max_values:
+            raise LimitError(f"its JSON has more values than the limit of {max_values:,} for a file like this")
+        changes = memoryview(structure.translate(_DEPTH_CHANGE, b",")).cast("b")
+        if max(accumulate(changes, initial=depth)) > MAX_NESTING:
+            raise FormatError(f"JSON nests deeper than the limit of {MAX_NESTING} levels")
+        depth += sum(changes)
+
+
+def _structure_outside_strings(data: bytes | bytearray) -> Iterator[bytes]:
+    """The brackets and commas of each piece of `data`, without those inside strings."""
+    in_string, open_escape = 0, b""
+    for start in range(0, len(data), _PIECE_SIZE):
+        piece = (open_escape + data[start : start + _PIECE_SIZE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if piece.endswith(b"\\") else b""
+        between_quotes = piece.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        yield b"".join(between_quotes[in_string::2])
+        in_string = (in_string + len(between_quotes) - 1) % 2
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -22,6 +22,8 @@ _BITS = {name: 8 * size for name, size in ITEM_SIZES.items()}
 _BITS_IN_OTHER_FILES = _BITS | {"F8_E8M0": 8, "F6_E2M3": 6, "F6_E3M2": 6, "F4": 4}
 _DATA_ALIGNMENT = 4096
 _MAX_DIMENSIONS = 64
+_SPARE_VALUES = 1_000_000
+_VALUES_PER_TENSOR = 20
 
 
 class Span(NamedTuple):
@@ -78,16 +80,27 @@ def data_start(opening: bytes, file_size: int) -> int:
     return 8 + length
 
 
+def is_safetensors(reader: Reader) -> bool:
+    """Whether a file starts as a safetensors file does: a plausible length, and then a JSON object."""
+    opening = read_bytes(reader, 0, 10)
+    return opening[4:9] == b"\0\0\0\0{" and opening[9:] in b'"} \n' and any(opening[:4])
+
+
 def read_header(reader: Reader) -> Header:
-    """Of any tool's file, which may hold types that ckptkit stores as plain bytes."""
-    opening = read_bytes(reader, 0, data_start(read_bytes(reader, 0, 8), reader.size))
-    return parse(opening, reader.size, _BITS_IN_OTHER_FILES)
+    """The header of any tool's file, which may have dtypes that ckptkit itself never writes."""
+    base = data_start(read_bytes(reader, 0, 8), reader.size)
+    return _parse_text(bounded_json.read_range(reader, 8, base - 8), base, reader.size, _BITS_IN_OTHER_FILES)
 
 
-def parse(opening: bytes, file_size: int, bits: dict[str, int] = _BITS) -> Header:
-    """Parse a file's header. `opening` must reach at least to `data_start`."""
+def parse(opening: bytes, file_size: int) -> Header:
+    """Parse the header of a file that ckptkit wrote. `opening` must reach at least to `data_start`."""
     base = data_start(opening, file_size)
-    body = bounded_json.parse_object(opening[8:base], MAX_HEADER_SIZE)
+    return _parse_text(opening[8:base], base, file_size, _BITS)
+
+
+def _parse_text(text: bytes | bytearray, base: int, file_size: int, bits: dict[str, int]) -> Header:
+    max_values = _SPARE_VALUES + _VALUES_PER_TENSOR * text.count(b'"data_offsets"')
+    body = bounded_json.parse_object(text, MAX_HEADER_SIZE, max_values=max_values)
     metadata = body.pop(METADATA_KEY, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise FormatError("the header's metadata is not a map of strings")

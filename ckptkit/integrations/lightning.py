@@ -1,15 +1,17 @@
 """For Lightning: checkpoints that are written atomically, and the last good one to resume from."""
 
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptkit import dropin
 from ckptkit.audit import Scope, series
-from ckptkit.audit.files import verify_file
-from ckptkit.audit.report import Item
 from ckptkit.catalog import commit
+from ckptkit.foreign import parts
+from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.places import Folder
 from ckptkit.integrations.resuming import first_good
 from ckptkit.storage import PathLike, StorageOptions, locate
 
@@ -57,15 +59,17 @@ def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> s
     It warns for each damaged one that may be newer, and raises if none can be resumed from.
     """
     storage, path = locate(dirpath, storage_options)
-
-    def check(file: str, quick: bool) -> Item | None:
-        return verify_file(Scope(storage, quick), file, os.path.basename(file), expected=False)[0]
-
     try:
-        names = [name for name, entry in storage.entries(path).items() if entry.size is not None and name[0] != "."]
+        with Scope(storage, quick=True).session() as session:
+            found = list(parts.check_files_in(Folder(session, path)))
     except FileNotFoundError:
         return None
-    found = filter(None, (check(storage.join(path, name), quick=True) for name in names))
-    ours = [item for item in found if item.kind == "lightning" or (item.path.endswith(".ckpt") and not item.is_sound)]
-    newest_first = sorted(series.with_steps(ours, labelled_only=True), key=series.age_key, reverse=True)
-    return first_good(path, filter(None, (check(item.path, quick=False) for item in newest_first)))
+    ours = [each for each in found if each.kind == "lightning" or (each.path.endswith(".ckpt") and not each.is_sound)]
+
+    def newest_first() -> Iterator[Finding]:
+        for member in reversed(series.in_order([replace(each, kind="lightning") for each in ours]).members):
+            # It may have been rotated away since it was listed.
+            with suppress(FileNotFoundError), Scope(storage).session() as session:
+                yield Folder(session, path).file(storage.split(member.finding.path)[1]).detect().check()
+
+    return first_good(path, newest_first())

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable
 
-from ckptkit.audit.report import Item
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
+from ckptkit.foreign.findings import Finding
 
 
-def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
-    """As in a restore, only damage and NaN are passed over, loudly, and only an empty directory is a first run."""
+def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
+    """The path of the first checkpoint that can be resumed from, or None if there is no checkpoint at all.
+
+    As in a restore, it warns of each one that it passes over for damage or NaN, and raises if none is left.
+    """
     skipped: list[str] = []
-    with_nan: list[Item] = []
+    with_nan: list[Finding] = []
     has_weights_only = False
     for item in newest_first:
         if item.status == "unreadable":
@@ -18,7 +21,7 @@ def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
             skipped.append(f"{item.path} is damaged ({DamageError(*item.problems)})")
         elif item.can_resume:
             return _announce(item, skipped)
-        elif item.note.endswith("NaN") and "weights only" not in item.note:
+        elif not item.lacks_state:
             with_nan.append(item)
             skipped.append(f"{item.path} has NaN in its weights")
         else:
@@ -35,7 +38,7 @@ def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
     return None
 
 
-def _announce(chosen: Item, skipped: list[str]) -> str:
+def _announce(chosen: Finding, skipped: list[str]) -> str:
     for reason in skipped:
         warn(f"{reason}; using {chosen.path}")
     return chosen.path

@@ -10,14 +10,14 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ckptkit.audit import Scope, seals
-from ckptkit.audit.report import Item
-from ckptkit.audit.trainer import FOLDER, TRAINING_STATE, verify_trainer_folder
-from ckptkit.audit.walk import verify_trainer_checkpoint
 from ckptkit.catalog import commit, names, retention
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import Last, Rule, as_rules
 from ckptkit.errors import CorruptCheckpointError, DamageError, warn
+from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.places import Folder
+from ckptkit.foreign.trainer import FOLDER, TRAINING_STATE, TrainerFolder
 from ckptkit.formats import seal
 from ckptkit.integrations.resuming import first_good
 from ckptkit.progress import Meter
@@ -62,8 +62,8 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
             has_nan = call.broadcast(any(call.gather(model is not None and _has_nan(model))))
             if args.should_save:
                 scope = Scope(storage, quick=True, meter=Meter(on_advance=call.progress))
-                if not eventually(call, lambda: verify_trainer_folder(scope, path).is_sound):
-                    problems = verify_trainer_folder(scope, path).problems
+                if not eventually(call, lambda: _check(scope, path, by_seal=False).is_sound):
+                    problems = _check(scope, path, by_seal=False).problems
                     raise CorruptCheckpointError(f"Trainer's save to {path} is not whole ({DamageError(*problems)})")
                 seals.make_seal(scope, path, has_nan=has_nan)
                 if has_nan:
@@ -105,9 +105,9 @@ def last_good(output_dir: PathLike) -> str | None:
     """
     storage, directory = locate(output_dir)
 
-    def newest_first() -> Iterator[Item]:
+    def newest_first() -> Iterator[Finding]:
         for _, path in reversed(_folders(storage, directory)):
-            item = verify_trainer_checkpoint(Scope(storage), path)
+            item = _check(Scope(storage), path)
             if item.status == "damaged" or names.DAMAGED_NOTE in storage.names(path):
                 commit.note_damage(storage, path, str(DamageError(*item.problems)) if item.problems else None)
             yield item
@@ -115,18 +115,26 @@ def last_good(output_dir: PathLike) -> str | None:
     return first_good(directory, newest_first())
 
 
+def _check(scope: Scope, path: str, *, by_seal: bool = True) -> Finding:
+    """Judge a folder as Trainer's, even if the save died before it wrote anything that says so."""
+    with scope.session() as session:
+        folder = TrainerFolder(Folder(session, path))
+        return seals.check_sealed(scope, folder) if by_seal and folder.place.has_file(seal.NAME) else folder.check()
+
+
 def _folders(storage: Storage, directory: str) -> list[tuple[int, str]]:
     try:
-        matches = [FOLDER.fullmatch(name) for name, entry in storage.entries(directory).items() if entry.is_dir]
+        with Scope(storage).session() as session:
+            matches = list(map(FOLDER.fullmatch, Folder(session, directory).folder_names))
     except FileNotFoundError:
         return []
     return sorted((int(match[1]), storage.join(directory, match[0])) for match in matches if match)
 
 
 def _as_checkpoint(scope: Scope, path: str, step: int, history: list[dict[str, Any]]) -> Checkpoint | None:
-    """None if it is known to be damaged."""
+    """A folder in the form that the retention rules take, or None if it is known to be damaged."""
     listing = scope.storage.names(path)
-    if names.DAMAGED_NOTE in listing or not verify_trainer_checkpoint(scope, path).is_sound:
+    if names.DAMAGED_NOTE in listing or not _check(scope, path).is_sound:
         return None
     written = datetime.fromtimestamp(os.path.getmtime(path), timezone.utc)
     sealed = seals.read_seal(scope.storage, path) if seal.NAME in listing else seal.Seal(written, ())

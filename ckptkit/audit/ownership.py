@@ -1,0 +1,23 @@
+"""Telling ckptkit's own runs and checkpoints from other tools' files and folders."""
+
+from ckptkit.catalog import names
+from ckptkit.catalog.run import is_checkpoint_directory, owning_checkpoint
+from ckptkit.foreign.places import File, Folder
+
+
+def is_own_checkpoint(folder: Folder) -> bool:
+    if names.MANIFEST in folder.entries and not folder.has_file(names.MANIFEST):  # opening a FIFO would hang
+        return names.parse_slot(folder.name) is not None
+    return is_checkpoint_directory(folder.session.storage, folder.path)
+
+
+def own_directory(place: File | Folder) -> str | None:
+    """The run or the checkpoint of ckptkit's that a place is, or is a file of. None if it is another tool's."""
+    if isinstance(place, Folder):
+        is_run = names.LOCK in place.entries and not place.file_names and not place.folder_names
+        return place.path if is_run or any(map(names.parse_slot, place.entries)) or is_own_checkpoint(place) else None
+    storage = place.session.storage
+    directory, name = storage.split(storage.resolve(place.path))
+    if not (names.is_content(name) or name == names.MANIFEST):
+        return None
+    return owning_checkpoint(storage, place.path) if is_own_checkpoint(Folder(place.session, directory)) else None

@@ -1,0 +1,89 @@
+"""`export`. It needs torch, and imports it only when it runs."""
+
+import re
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from ckptkit.audit import Scope, opening
+from ckptkit.audit.ownership import own_directory
+from ckptkit.catalog.records import Record
+from ckptkit.cli import common, picking
+from ckptkit.cli.common import best_option, json_option, say, storage_option
+from ckptkit.progress import Meter, size_text
+from ckptkit.storage import locate, system
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def _parse_size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.lower()):
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+        if size > 0:
+            return size
+    raise click.BadParameter(f"{text!r} is not a size such as 5GB or 500MiB")
+
+
+@click.command(short_help="Write weights for sharing, as safetensors.")
+@click.argument("source", metavar="SRC")
+@click.argument("destination", metavar="DEST")
+@click.option("--step", type=click.IntRange(0), help="Of a run; by default its newest good weights.")
+@best_option
+@click.option("--key", help="The entry of another tool's checkpoint that holds the weights; a.b for a nested one.")
+@click.option("--dtype", type=click.Choice([*_DTYPES.values(), *_DTYPES]), help="Convert floating-point tensors.")
+@click.option("--max-shard-size", metavar="SIZE", callback=_parse_size, help="Split into shards with an index.")
+@click.option("--force", is_flag=True, help="Replace an earlier export.")
+@json_option
+@storage_option
+def export(
+    source: str,
+    destination: str,
+    step: int | None,
+    best: str | None,
+    key: str | None,
+    dtype: str | None,
+    max_shard_size: int | None,
+    force: bool,
+    as_json: bool,
+    storage_options: dict[str, Any],
+) -> None:
+    """Export the weights of a run, a checkpoint, or another tool's file or folder, under unwrapped names.
+
+    DEST is a .safetensors file, or a directory that gets model.safetensors. Memory follows the largest tensor.
+
+    \b
+    Example:
+      ckptkit export runs/gpt release/ --best val_loss:min --dtype bfloat16 --max-shard-size 5GB
+    """
+    from ckptkit.convert import sources
+    from ckptkit.convert.export import Export, Exported
+    from ckptkit.convert.foreign_source import from_foreign
+
+    def from_checkpoint(record: Record) -> tuple[str, Exported]:
+        record.require_weights()
+        with sources.from_checkpoint(storage, record) as found:
+            return record.path, target.write(found, meter)
+
+    system.allow_many_open_files()  # every rank's shards stay open
+    storage, path = locate(source, storage_options)
+    target = Export(
+        *locate(destination, storage_options), _DTYPES.get(dtype or "", dtype), max_shard_size, overwrite=force
+    )
+    with Meter("Exporting", None) as meter, Scope(storage, meter=meter).session(loading=True) as session:
+        place = session.place(path)
+        if (own := own_directory(place)) is None:
+            common.refuse_choice(path, step, best)
+            with from_foreign(*opening.select(place, key, weights=True)) as found:
+                exported = target.write(found, meter)
+        elif key is not None:
+            raise ValueError("--key picks an entry of another tool's checkpoint; ckptkit's own know their weights")
+        else:
+            path, exported = picking.read_chosen(storage, own, from_checkpoint, step=step, best=best, weights=True)
+    if as_json:
+        common.print_json({"ok": True, "source": path, **asdict(exported)})
+    else:
+        where = exported.files[-1] + (f" and {len(exported.files) - 1} shards" if len(exported.files) > 1 else "")
+        say(f"Exported {exported.tensors} tensors, {size_text(exported.size)}, from {path} to {where}.")

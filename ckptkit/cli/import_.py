@@ -1,0 +1,88 @@
+"""`import`. It needs torch, and imports it only when it runs."""
+
+from typing import Any
+
+import click
+
+from ckptkit.audit import Scope, opening
+from ckptkit.audit.ownership import own_directory
+from ckptkit.catalog.records import Checkpoint
+from ckptkit.catalog.run import Run
+from ckptkit.cli import common
+from ckptkit.cli.common import json_option, say, storage_option
+from ckptkit.foreign.interface import Format
+from ckptkit.foreign.naming import Position, position_in
+from ckptkit.foreign.places import Folder
+from ckptkit.progress import Meter
+from ckptkit.storage import locate
+
+
+@click.command("import", short_help="Turn another tool's checkpoint into a run's.")
+@click.argument("file")
+@click.argument("run")
+@click.option(
+    "--step",
+    type=click.IntRange(0, 2**63 - 1),
+    help="The last step that it has trained; by default the one it records.",
+)
+@click.option("--rename", "renames", metavar="OLD=NEW", multiple=True, help="Give an entry its name in your state.")
+@click.option("--drop", "drops", metavar="ENTRY", multiple=True, help="Leave an entry out.")
+@click.option("--weights", metavar="ENTRY", help="The entry, by its new name, that becomes model.safetensors.")
+@click.option("--trust", is_flag=True, help="Run the file's pickle, which can run any code.")
+@json_option
+@storage_option
+def import_(
+    file: str,
+    run: str,
+    step: int | None,
+    renames: list[str],
+    drops: list[str],
+    weights: str | None,
+    trust: bool,
+    as_json: bool,
+    storage_options: dict[str, Any],
+) -> None:
+    """Add another tool's training checkpoint to a run, so that `restore` and `steps` go on from it.
+
+    FILE is a torch.save file, or a folder of torch.distributed.checkpoint, Trainer or Accelerate. Its top-level keys
+    become the entries of the state.
+
+    \b
+    Example:
+      ckptkit import last.pt runs/gpt --step 5000 --rename model_state_dict=model --rename opt=optimizer
+    """
+    from ckptkit.convert import importing
+    from ckptkit.convert.foreign_state import ForeignState
+
+    def save(found: Format) -> tuple[Checkpoint, list[str]]:
+        with opening.checked(found):
+            source = ForeignState(found, trust=trust)
+            entries = importing.rearranged(source.entries, dict(each.split("=", 1) for each in renames), drops)
+            last_step = _recorded_step(path, place.name, source.position) if step is None else step
+            return importing.save_into(target, last_step, source.build(entries), weights, meter, source.bind), [
+                *entries
+            ]
+
+    if not all("=" in each for each in renames):
+        raise click.BadParameter("it must be OLD=NEW", param_hint="--rename")
+    target = Run(*locate(run, storage_options))
+    storage, path = locate(file, storage_options)
+    with Meter("Importing", None) as meter, Scope(storage, meter=meter).session(loading=True) as session:
+        place = session.place(path)
+        if isinstance(place, Folder) and own_directory(place):
+            raise ValueError(f"{path} is ckptkit's own already, and needs no import")
+        checkpoint, names = opening.use_intact(opening.select(place)[0], save)
+    if as_json:
+        common.print_json({"ok": True, **common.checkpoint_as_json(checkpoint), "entries": names})
+    else:
+        say(f"Imported step {checkpoint.step} as {checkpoint.path}. Restore it into a state with: {', '.join(names)}.")
+
+
+def _recorded_step(path: str, name: str, inside: Position) -> int:
+    """The step in the contents, or else in the name. A step that a name gives beside an epoch may count within it."""
+    if inside.step is not None:
+        return inside.step
+    if (named := position_in(name)).step is not None and named.epoch is None:
+        return named.step
+    only_epoch = "" if inside.epoch is None else f", only epoch {inside.epoch}"
+    raise ValueError(f"{path} records no step{only_epoch}: pass --step with the last step that it has trained")

@@ -1,0 +1,76 @@
+"""`inspect`."""
+
+from typing import Any
+
+import click
+
+from ckptkit.audit import Scope, opening
+from ckptkit.audit.outlines import outline_checkpoint
+from ckptkit.audit.ownership import own_directory
+from ckptkit.catalog.records import Record
+from ckptkit.catalog.run import Run
+from ckptkit.cli import common, picking
+from ckptkit.cli.common import best_option, json_option, printable, storage_option
+from ckptkit.foreign.outline import Row
+from ckptkit.foreign.places import Folder
+from ckptkit.progress import size_text
+from ckptkit.storage import Storage, locate
+
+_LONGEST_VALUE = 100
+_LONGEST_NAME = 1000
+_WIDEST_NAME = 64
+
+
+@click.command(short_help="Show what a checkpoint or file holds.")
+@click.argument("path")
+@click.option("--step", type=click.IntRange(0), help="Of a run; by default its newest good checkpoint.")
+@best_option
+@click.option("--depth", type=click.IntRange(1), help="Show this many levels only.")
+@json_option
+@storage_option
+def inspect(
+    path: str, step: int | None, best: str | None, depth: int | None, as_json: bool, storage_options: dict[str, Any]
+) -> None:
+    """Show the tree of any checkpoint that `verify` knows, without reading its tensors or running its pickle.
+
+    \b
+    Example:
+      ckptkit inspect model.pt --depth 2
+    """
+    storage, path = locate(path, storage_options)
+    with Scope(storage, quick=True).session() as session:
+        place = session.place(path)
+        if isinstance(place, Folder) and own_directory(place):
+            path, rows = _outline_own(storage, path, step, best)
+        else:
+            common.refuse_choice(path, step, best)
+            with opening.checked(opening.select(place)[0]) as found:
+                path, rows = found.place.path, found.outline()
+    rows = [row for row in rows if depth is None or len(row.path) <= depth]
+    if as_json:
+        common.print_json({"ok": True, "path": path, "nodes": list(map(vars, rows))})
+        return
+    labels = ["  " * len(row.path) + row.path[-1][:_LONGEST_NAME] if row.path else path for row in rows]
+    width = min(_WIDEST_NAME, max(map(len, labels[1:]), default=0))
+    click.echo(
+        "\n".join(printable(f"{label:<{width}}  {_summary(row)}") for label, row in zip(labels, rows, strict=True))
+    )
+
+
+def _outline_own(storage: Storage, path: str, step: int | None, best: str | None) -> tuple[str, list[Row]]:
+    def outline(record: Record) -> tuple[str, list[Row]]:
+        return record.path, outline_checkpoint(storage, record)
+
+    records = Run(storage, path).records().values()
+    has_full = any(record.is_usable and not record.checkpoint.weights_only for record in records)
+    return picking.read_chosen(storage, path, outline, step=step, best=best, weights=not has_full)
+
+
+def _summary(row: Row) -> str:
+    if row.type == "value":
+        text = repr(row.value)
+        return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+    size = f", {size_text(row.size)}" if row.size else ""
+    if row.shape is None:
+        return row.type + size
+    return f"{'' if row.type == 'tensor' else f'{row.type} '}{row.dtype} {list(row.shape)}{size}"

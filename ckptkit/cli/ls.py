@@ -1,0 +1,93 @@
+"""`ls`."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+import click
+
+from ckptkit.audit import Scope
+from ckptkit.audit.ownership import own_directory
+from ckptkit.catalog import records as catalog_records
+from ckptkit.catalog.records import Record, Status
+from ckptkit.catalog.run import Run, is_checkpoint_directory
+from ckptkit.cli import common, picking
+from ckptkit.cli.common import json_option, storage_option
+from ckptkit.errors import NoCheckpointError
+from ckptkit.progress import size_text
+from ckptkit.storage import Storage, locate
+
+
+@click.command(short_help="List a run's checkpoints.")
+@click.argument("run")
+@click.option("--best", metavar="METRIC:min|max", multiple=True, help="What to mark; by default, the run's Best rules.")
+@json_option
+@storage_option
+def ls(run: str, best: list[str], as_json: bool, storage_options: dict[str, Any]) -> None:
+    """List a run's checkpoints, oldest first, or show one checkpoint.
+
+    It reads manifests and sizes only: `verify` finds a flipped bit.
+
+    \b
+    Example:
+      ckptkit ls runs/gpt --best val_loss:min
+    """
+    storage, path = locate(run, storage_options)
+    records, is_run = _records_at(storage, path)
+    if not records:
+        raise NoCheckpointError(f"{path} is not a ckptkit run or checkpoint: try `ckptkit verify` on it")
+    marks = {each.path: _own_marks(each) for each in records}
+    rules = list(map(picking.parse_best, best)) or picking.recorded_rules(records)
+    for rule in rules if is_run else ():  # one checkpoint alone is no better than any other
+        for winner in picking.winners(records, rule):
+            marks[winner].append(f"best {rule.metric}")
+    if as_json:
+        common.print_json(
+            {"ok": True, "path": path, "checkpoints": [_as_json(each, marks[each.path]) for each in records]}
+        )
+        return
+    rows = [(*_columns(each), ", ".join(marks[each.path])) for each in records]
+    common.print_table([("STEP", "AGE", "SIZE", "KIND", "METRICS", "MARKS"), *rows], status_column=5, right=(0, 1, 2))
+
+
+def _records_at(storage: Storage, path: str) -> tuple[list[Record], bool]:
+    """The checkpoints of a run, or the one checkpoint that the path is or is a file of; and whether it is a run."""
+    with Scope(storage).session() as session:
+        directory = own_directory(session.place(path))
+    if directory is None:
+        return [], False
+    is_run = not is_checkpoint_directory(storage, directory)
+    found = Run(storage, directory).records().values() if is_run else [catalog_records.inspect(storage, directory)]
+    return [record for record in found if record.status is not Status.ABSENT], is_run
+
+
+def _step_of(record: Record) -> int | None:
+    """A checkpoint that was renamed has its step only in its manifest."""
+    return record.slot.step if record.slot else record.manifest.step if record.manifest else None
+
+
+def _own_marks(record: Record) -> list[str]:
+    if record.status in (Status.INCOMPLETE, Status.UNREADABLE):
+        return [record.status.value]
+    return ["damaged"] * (not record.is_usable) + ["NaN"] * bool(record.manifest and record.manifest.has_nan)
+
+
+def _as_json(record: Record, marks: list[str]) -> dict[str, Any]:
+    known = common.checkpoint_as_json(record.checkpoint) if record.manifest else {}
+    return {"step": _step_of(record), "path": record.path, **known, "marks": marks}
+
+
+def _columns(record: Record) -> tuple[str, ...]:
+    number = _step_of(record)
+    step = f"{'?' if number is None else number}" + (
+        f"-r{record.slot.round}" if record.slot and record.slot.round else ""
+    )
+    if record.manifest is None:
+        return step, "", "", "", ""
+    checkpoint = record.checkpoint
+    metrics = " ".join(
+        f"{name}={value:{'d' if isinstance(value, int) else '.5g'}}" for name, value in checkpoint.metrics.items()
+    )
+    seconds = max(0, (datetime.now(timezone.utc) - checkpoint.created).total_seconds())
+    units = (("d", 86400), ("h", 3600), ("min", 60))
+    age = next((f"{seconds / size:.0f} {unit}" for unit, size in units if seconds >= 2 * size), f"{seconds:.0f} s")
+    return step, age, size_text(checkpoint.size), "weights" if checkpoint.weights_only else "full", metrics

@@ -1,0 +1,46 @@
+"""`seal`."""
+
+import errno
+from typing import Any
+
+import click
+
+from ckptkit.audit import Scope, verify_in
+from ckptkit.audit.seals import make_seal
+from ckptkit.cli import common
+from ckptkit.cli.common import json_option, say, storage_option
+from ckptkit.errors import CorruptCheckpointError, DamageError
+from ckptkit.formats.seal import NAME as SEAL_NAME
+from ckptkit.progress import Meter, size_text
+from ckptkit.storage import locate
+
+
+@click.command(short_help="Record checksums for another tool's folder.")
+@click.argument("directory")
+@click.option("--force", is_flag=True, help="Replace an earlier seal, and seal what looks damaged.")
+@json_option
+@storage_option
+def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, Any]) -> None:
+    """Check a folder, sync it, and record the checksums of all its files. `verify` then holds it to them.
+
+    \b
+    Example:
+      ckptkit seal outputs/checkpoint-500
+    """
+    storage, path = locate(directory, storage_options)
+    is_sealed = SEAL_NAME in storage.names(path)
+    if is_sealed and not force:
+        raise FileExistsError(errno.EEXIST, "It is already sealed; --force seals it as it is now", path)
+    with Meter("Checking", None) as meter:
+        items = verify_in(Scope(storage, quick=is_sealed, meter=meter), path).items
+    if any(item.checkpoint for item in items):
+        raise ValueError(f"{path} holds ckptkit's own checkpoints, which have checksums already")
+    if not force and (problems := [problem for item in items for problem in item.problems]):
+        raise CorruptCheckpointError(f"{path} is damaged, and a seal would vouch for it ({DamageError(*problems)})")
+    with Meter("Sealing", None) as meter:
+        files = make_seal(Scope(storage, meter=meter), path).files
+    size = sum(file.size for file in files)
+    if as_json:
+        common.print_json({"ok": True, "path": path, "files": [file.name for file in files], "size": size})
+    else:
+        say(f"Sealed {len(files)} files, {size_text(size)}, in {path}.")

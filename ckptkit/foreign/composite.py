@@ -1,0 +1,211 @@
+"""What all folders share that are made of other checkpoint files: checking them, and choosing the model among them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem, abbreviate
+from ckptkit.foreign import naming, parts
+from ckptkit.foreign.findings import Finding, Kind, combined
+from ckptkit.foreign.interface import FolderFormat, Format
+from ckptkit.foreign.naming import Position
+from ckptkit.foreign.parts import Part
+from ckptkit.foreign.places import File, Folder
+from ckptkit.foreign.tree import Tree
+from ckptkit.foreign.weights import pick_weights
+from ckptkit.formats.bounded_json import LimitError
+
+TRAINING_STATE = re.compile(
+    r"(.*/)?(rank\d+-of-\d+-)?(optim|scheduler|lr_scheduler|scaler|sampler|rng|random_states|dl_state_dict"
+    r"|custom_checkpoint|training_args)[^/]*"
+)
+"""The path of a file or folder that only a resume needs."""
+
+_PREFERRED_FILES = tuple(
+    name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
+)
+_IMPORTED = re.compile(r"(optimizer|scheduler|lr_scheduler|scaler|custom_checkpoint)(_[0-9]+)?")
+_ENDING = re.compile(r"\.(pt|pth|bin|pkl|ckpt|safetensors)$")
+
+
+class CompositeFolder(FolderFormat):
+    """A folder whose tree has an entry for each of its parts. The model's entry is called "model"."""
+
+    @property
+    def kind(self) -> Kind:
+        return "folder"
+
+    def position(self) -> Position:
+        """How far training had got, where the folder's own files record it."""
+        return Position()
+
+    def missing_parts(self) -> list[Problem]:
+        """The files that the folder's own tool would need for a resume, and that are not there."""
+        return []
+
+    def check_parts(self) -> Finding:
+        """One finding for all the parts, those that are missing included."""
+        problems = self.missing_parts() + self._layout_problems
+        return replace(combined(self.place.path, self.kind, self.findings.values(), problems), position=self.position())
+
+    def check_for_reading(self) -> None:
+        if self._layout_problems:
+            raise DamageError(*self._layout_problems)
+        for part in self._entries.values():
+            with _naming(part):
+                part.format.check_for_reading()
+
+    def open(self) -> Tree:
+        root = {}
+        for name, part in self._entries.items():
+            with _naming(part):
+                root[name] = part.format.open().root
+        return Tree(root, self.position())
+
+    def open_state(self, tree: Tree) -> Any:
+        """The models, the optimizers and the schedulers. Other parts, such as generators, serve only their own tool."""
+        if problems := self.missing_parts():
+            raise DamageError(*problems)
+        state: dict[str, Any] = {}
+        for name, part in self._entries.items():
+            with _naming(part):
+                if isinstance(part.format, CompositeFolder):
+                    state[name] = part.format.open_state(part.format.open())
+                elif part in self.models:
+                    state[name] = pick_weights(part.format.open(), part.format.place.path)
+                elif _IMPORTED.fullmatch(name):
+                    value = part.format.open_state(part.format.open())
+                    is_wrapped = isinstance(value, dict) and list(value) == ["optimizer"]  # as FSDP saves it
+                    state["optimizer" if name == "optimizer_0" else name] = value["optimizer"] if is_wrapped else value
+        return state
+
+    def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
+        if not weights:
+            return self, key
+        if key is None and (usual := usual_model(self.place)):
+            return usual, None
+        if key is not None:
+            by_name = {part.name: part for part in self.parts} | self._entries
+            if key in by_name:
+                return by_name[key].format, None
+            if (first := key.partition(".")[0]) in by_name:
+                return by_name[first].format, key[len(first) + 1 :]
+        if self._model:
+            return self._model.format, key
+        if self._layout_problems:
+            raise DamageError(*self._layout_problems)
+        raise several_models(self.place, [part.name for part in self.models])
+
+    def files(self) -> list[File]:
+        return [file for part in self._entries.values() for file in part.format.files()]
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return [found for found in self._search if isinstance(found, Part)]
+
+    @cached_property
+    def findings(self) -> dict[str, Finding]:
+        """The finding for each part, by its name."""
+        # A new instance for each check, so that the pickles of a thousand ranks are not all held at once.
+        return {name: Part(name, found.place.detect()).check() for name, found in self.parts}
+
+    @cached_property
+    def models(self) -> list[Part]:
+        """The parts that may be a model's weights: those with a usual name, or else all but the training state."""
+        candidates = [part for part in self._distinct_parts if not TRAINING_STATE.fullmatch(part.name)]
+        usual = [part for part in candidates if naming.model_name(part.format.place.name) or _is_folder(part)]
+        return usual or [part for part in candidates if not naming.SHARD.fullmatch(part.format.place.name)]
+
+    @cached_property
+    def _search(self) -> list[Part | tuple[str, Folder]]:
+        return list(parts.parts_below(self.place, lambda found: found.can_be_part))
+
+    @cached_property
+    def _layout_problems(self) -> list[Problem]:
+        searched = (found for found in self._search if not isinstance(found, Part))
+        return [
+            problem
+            for prefix, folder in searched
+            for problem in parts.with_prefix(prefix, parts.layout_problems(folder, needs_index=True))
+        ]
+
+    @cached_property
+    def _distinct_parts(self) -> list[Part]:
+        """The parts, without a model's second copy in another file format."""
+        by_model: dict[Any, Part] = {}
+        for part in sorted(self.parts, key=lambda part: _preference(part.format.place.name)):
+            directory, _, name = part.name.rpartition("/")
+            by_model.setdefault((directory, _same_model(name)), part)
+        kept = {part.name for part in by_model.values()}
+        return [part for part in self.parts if part.name in kept]
+
+    @cached_property
+    def _model(self) -> Part | None:
+        """The part that stands for the folder's weights. None if there is none, or there are several to choose from."""
+        if usual := usual_model(self.place):
+            return next((part for part in self.parts if part.name == usual.place.name), None)
+        return self.models[0] if len(self.models) == 1 else None
+
+    @cached_property
+    def _entries(self) -> dict[str, Part]:
+        entries: dict[str, Part] = {"model": self._model} if self._model else {}
+        for part in self._distinct_parts:
+            if part is not self._model and (part.format.kind != "unknown" or part.format.check().problems):
+                name = _entry_name(part.name)
+                entries[part.name if name in entries else name] = part
+        return entries
+
+
+def usual_model(folder: Folder) -> Format | None:
+    """The weights file or index that Hugging Face's libraries would load from the folder, if there is one such."""
+    names = sorted(filter(naming.model_name, folder.file_names), key=_preference)
+    models = set(map(_same_model, names))
+    plain = [name for name in names if not _same_model(name).variant]
+    if names and names[0] in _PREFERRED_FILES:
+        return folder.file(names[0]).detect()
+    if len({model.stem for model in models}) == 1 and (plain or len(models) == 1):
+        return folder.file((plain or names)[0]).detect()
+    return None
+
+
+def several_models(folder: Folder, names: list[str]) -> NoCheckpointError:
+    if not names:
+        return NoCheckpointError(f"there is no checkpoint with a model's weights in {folder.path}")
+    return NoCheckpointError(f"{folder.path} holds several models, so give the path of one: {abbreviate(names, 20)}")
+
+
+@contextmanager
+def _naming(part: Part) -> Iterator[None]:
+    """Report a part's damage under its path in the folder."""
+    try:
+        yield
+    except LimitError as error:
+        raise LimitError(f"{part.name}: {error}") from None
+    except FormatError as error:
+        raise DamageError(Problem(part.name, str(error))) from None
+
+
+def _is_folder(part: Part) -> bool:
+    return isinstance(part.format.place, Folder)
+
+
+def _preference(name: str) -> tuple[int, bool, str]:
+    rank = _PREFERRED_FILES.index(name) if name in _PREFERRED_FILES else len(_PREFERRED_FILES)
+    return rank, "safetensors" not in name, name
+
+
+def _same_model(name: str) -> naming.ModelName:
+    """A value that is equal for the files that hold one model in different formats."""
+    model = naming.model_name(name) or naming.ModelName(name, None)
+    return model._replace(stem=model.stem.replace("pytorch_model", "model")) if naming.model_name(name) else model
+
+
+def _entry_name(path: str) -> str:
+    """A part's key in the tree: "unet" for the model in that folder, "optimizer" for "optimizer.pt"."""
+    directory, _, name = path.rpartition("/")
+    if model := naming.model_name(name):
+        return ".".join(filter(None, (directory or model.stem, model.variant)))
+    return _ENDING.sub("", path)

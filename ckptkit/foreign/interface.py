@@ -1,0 +1,127 @@
+"""The interface that every format offers: detect, check, outline and open."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from ckptkit.errors import DamageError, FormatError, Problem
+from ckptkit.foreign.findings import Finding, Kind
+from ckptkit.foreign.outline import Row, outline_tree
+from ckptkit.foreign.places import File, Folder
+from ckptkit.foreign.tree import Tree, children_of
+from ckptkit.formats.bounded_json import LimitError
+from ckptkit.storage import Reader
+
+
+class Format(ABC):
+    """One file or folder in one tool's format. An instance remembers what it has parsed.
+
+    A new format subclasses `FileFormat` or `FolderFormat`, and defines `detect`, `examine` and `open`.
+    """
+
+    place: File | Folder
+    can_be_part: ClassVar[bool] = True
+    """Whether another tool's checkpoint folder may hold one of these, as Trainer's holds DeepSpeed's."""
+
+    @property
+    @abstractmethod
+    def kind(self) -> Kind:
+        """What `verify` reports as the item's kind."""
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """False for an unrelated file, and for a folder that merely may have checkpoints in it."""
+        return True
+
+    @abstractmethod
+    def examine(self) -> Finding:
+        """The format's own part of `check`. It may raise FormatError or DamageError instead of reporting damage."""
+
+    @abstractmethod
+    def open(self) -> Tree:
+        """The whole contents, with tensors that are read on demand. Call `check_for_reading` first."""
+
+    def check(self) -> Finding:
+        """The verdict. Only FileNotFoundError is raised, for a place that has gone since it was listed."""
+        path = self.place.path
+        try:
+            return self.examine()
+        except LimitError as error:
+            return Finding(path, self.kind, "unreadable", note=str(error))
+        except FormatError as error:
+            return Finding(path, self.kind, "damaged", (Problem(self.place.name, str(error)),))
+        except DamageError as damage:
+            return Finding(path, self.kind, "damaged", damage.problems)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            return Finding(path, self.kind, "unreadable", note=str(error))
+
+    def check_for_reading(self) -> None:
+        """Raise DamageError or FormatError unless what `open` gives can be trusted."""
+        if problems := self.examine().problems:
+            raise DamageError(*problems)
+
+    def outline(self) -> list[Row]:
+        """A row for each node of the contents, for `inspect`."""
+        return outline_tree(self.open().root)
+
+    def read_entries(self, names: Collection[str]) -> dict[Any, Any]:
+        """The top-level entries that have one of these names. A format may find them without opening the rest."""
+        return {key: value for key, value in children_of(self.open().root).items() if key in names}
+
+    def open_state(self, tree: Tree) -> Any:
+        """The contents of `tree`, which `open` gave, in the form that live objects load. It is what `import` saves."""
+        return tree.root
+
+    def torch_reader(self) -> Reader | None:
+        """The file, if torch.load can read the whole contents from it."""
+        return None
+
+    def select(self, key: str | None, *, weights: bool) -> tuple["Format", str | None]:
+        """The file or folder that this one stands for, and what remains of `key` within it.
+
+        With `weights`, it is the part that holds the entry `key`, or by default the model.
+        """
+        return self, key
+
+    def files(self) -> list[File]:
+        """The files that `open` reads. It must have passed `check_for_reading`."""
+        return [self.place] if isinstance(self.place, File) else []
+
+
+class FileFormat(Format):
+    place: File
+
+    def __init__(self, file: File) -> None:
+        self.place = file
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, file: File) -> bool:
+        """Whether the file is in this format, or is the damaged remains of one that was."""
+
+
+class FolderFormat(Format):
+    place: Folder
+    can_be_part = False
+    is_searched_when_named: ClassVar[bool] = False
+    """Whether `verify` on this very folder gives a line for each checkpoint in it, and not one for the whole."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.place = folder
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, folder: Folder) -> bool:
+        """Whether the folder is in this format, or is the damaged remains of one that was."""
+
+    def folders_to_search(self) -> list[str]:
+        """For a folder that is not one checkpoint, the subfolders in which there may be some."""
+        return [
+            name for name in self.place.folder_names if name not in ("site-packages", "node_modules", "__pycache__")
+        ]
+
+    def own_faults(self) -> list[Finding]:
+        """For a folder that is not one checkpoint, damage that no check of a checkpoint in it would show."""
+        return []

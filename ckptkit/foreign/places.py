@@ -1,0 +1,197 @@
+"""Files and folders as the formats see them: listed once, opened on demand, and never in a way that can hang."""
+
+import errno
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from ckptkit.errors import FormatError
+from ckptkit.foreign import naming
+from ckptkit.foreign.open_files import OpenFiles
+from ckptkit.progress import Meter
+from ckptkit.storage import Entry, Reader, Storage
+from ckptkit.storage.base import read_bytes
+
+if TYPE_CHECKING:
+    from ckptkit.foreign.interface import FileFormat, FolderFormat
+
+_OPENING_SIZE = 4096
+_NEIGHBOURS = 3
+_BROKEN_LINK = Entry(None, is_link=True)
+_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class Formats(NamedTuple):
+    files: Sequence[type["FileFormat"]]
+    folders: Sequence[type["FolderFormat"]]
+
+
+class Session:
+    """The open files and the settings of one job. Tensors can be read until it is closed.
+
+    quick: checks compare sizes and structure, and no checksums.
+    loading: tensors will be read after the check, so a file that changes in between must raise.
+    """
+
+    def __init__(self, storage: Storage, formats: Formats, *, quick: bool, meter: Meter, loading: bool) -> None:
+        self.storage, self.formats, self.quick, self.meter = storage, formats, quick, meter
+        self.files = OpenFiles(storage, loading=loading)
+
+    def place(self, path: str) -> "File | Folder":
+        """The file or folder that the user named. It raises FileNotFoundError if there is none."""
+        entry = self.storage.stat(path)
+        return Folder(self, path) if entry.is_dir else File(self, path, entry, is_expected=True)
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.files.close()
+
+
+class Place:
+    def __init__(self, session: Session, path: str, parent: "Folder | None") -> None:
+        self.session, self.path, self._parent = session, path, parent
+        self.name = session.storage.split(path)[1]
+
+    @property
+    def parent(self) -> "Folder":
+        if self._parent is None:
+            self._parent = Folder(self.session, self.session.storage.split(self.path)[0])
+        return self._parent
+
+
+class File(Place):
+    """A file. It `is_expected` to be a checkpoint if the user or an index named it, or by its own name."""
+
+    def __init__(
+        self, session: Session, path: str, entry: Entry, parent: "Folder | None" = None, *, is_expected: bool = False
+    ) -> None:
+        super().__init__(session, path, parent)
+        self.entry = entry
+        self.is_expected = is_expected or naming.is_checkpoint_file(self.name)
+
+    @classmethod
+    def from_reader(cls, session: Session, path: str, reader: Reader) -> "File":
+        """A file that the caller has already opened."""
+        file = cls(session, path, Entry(reader.size), is_expected=True)
+        file.reader = reader
+        return file
+
+    @cached_property
+    def reader(self) -> Reader:
+        if self.entry is _BROKEN_LINK:
+            raise FormatError("it links to nothing")
+        if self.entry.size is None:  # opening a FIFO would wait for a writer for ever
+            raise FormatError("it is not a regular file")
+        return self.session.files.reader(self.path)
+
+    @cached_property
+    def opening(self) -> bytes:
+        """The first few thousand bytes."""
+        return read_bytes(self.reader, 0, _OPENING_SIZE)
+
+    def detect(self) -> "FileFormat":
+        """The file's format. A file that cannot be read gets the last format, whose check reports why."""
+        *known, other = self.session.formats.files
+        with suppress(OSError, FormatError):
+            return next((each for each in known if each.detect(self)), other)(self)
+        return other(self)
+
+
+class Folder(Place):
+    def __init__(self, session: Session, path: str, parent: "Folder | None" = None) -> None:
+        super().__init__(session, path, parent)
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """The listing, in order of name. It includes links that lead nowhere, and no single entry can make it fail."""
+        storage = self.session.storage
+        try:
+            listed = storage.entries(self.path)
+            unlisted = set() if storage.is_remote else set(storage.names(self.path)).difference(listed)
+        except OSError as error:
+            if error.filename in (None, self.path):
+                raise
+            listed, unlisted = {}, set(storage.names(self.path))
+        return dict(sorted((listed | {name: self._look_at(name) for name in unlisted}).items()))
+
+    @cached_property
+    def file_names(self) -> list[str]:
+        """The regular files and the broken links, without hidden ones."""
+        entries = self.entries.items()
+        return [name for name, each in entries if (each.size is not None or each is _BROKEN_LINK) and name[:1] != "."]
+
+    @cached_property
+    def folder_names(self) -> list[str]:
+        """The subfolders and the links to folders, without hidden ones."""
+        return [name for name, entry in self.entries.items() if entry.is_dir and name[:1] != "."]
+
+    def has_file(self, name: str) -> bool:
+        return name in self.entries and self.entries[name].size is not None
+
+    def file(self, relative_path: str, *, is_expected: bool = False) -> File:
+        """The file at a path with "/" below this folder. It raises FileNotFoundError if there is none."""
+        *folders, name = relative_path.split("/")
+        folder = self
+        for each in folders:
+            folder = folder.folder(each)
+        path = self.session.storage.join(folder.path, name)
+        with suppress(NotADirectoryError, KeyError):
+            return File(self.session, path, folder.entries[name], folder, is_expected=is_expected)
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+
+    def folder(self, name: str) -> "Folder":
+        return Folder(self.session, self.session.storage.join(self.path, name), self)
+
+    def detect(self) -> "FolderFormat":
+        """The folder's format. A folder that cannot be listed gets the last format, whose check reports why."""
+        *known, plain = self.session.formats.folders
+        with suppress(OSError, FormatError):
+            return next((each for each in known if each.detect(self)), plain)(self)
+        return plain(self)
+
+    @cached_property
+    def neighbours(self) -> tuple[list["Folder"], list["Folder"]]:
+        """The few earlier and the few later folders of the same numbered series, each list with the nearest first."""
+        if not naming.is_numbered_checkpoint(self.name):
+            return [], []
+        try:
+            series = self.parent.numbered_series.get(naming.series_pattern(self.name), [])
+        except OSError:  # a folder may be readable when its parent is not
+            return [], []
+        index = bisect_left(series, _sort_key(self.name), key=_sort_key)
+        earlier, later = series[max(0, index - _NEIGHBOURS) : index], series[index + 1 : index + 1 + _NEIGHBOURS]
+        return self.parent.listable(earlier[::-1]), self.parent.listable(later)
+
+    @cached_property
+    def numbered_series(self) -> dict[str, list[str]]:
+        """The names of the numbered subfolders, oldest first, by the pattern that they share."""
+        series: dict[str, list[str]] = {}
+        for name in sorted(filter(naming.is_numbered_checkpoint, self.folder_names), key=_sort_key):
+            series.setdefault(naming.series_pattern(name), []).append(name)
+        return series
+
+    def listable(self, names: Sequence[str]) -> list["Folder"]:
+        """The subfolders of these names, without those that have gone or may not be read."""
+        folders = []
+        for folder in map(self.folder, names):
+            with suppress(OSError):
+                _ = folder.entries
+                folders.append(folder)
+        return folders
+
+    def _look_at(self, name: str) -> Entry:
+        try:
+            return self.session.storage.stat(self.session.storage.join(self.path, name))
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                return Entry(None, is_dir=True)  # listing it gives the error again, and that is reported
+            return _BROKEN_LINK if error.errno in _LEADS_NOWHERE else Entry(0)
+
+
+def _sort_key(name: str) -> tuple[tuple[int, ...], str]:
+    position = naming.position_in(name)
+    return position.key or naming.counters_in(name), name

@@ -1,0 +1,110 @@
+"""Any other folder: a numbered checkpoint of a script's own, a saved model, a pipeline, or a place with several."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+from ckptkit.catalog import names as own_names
+from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem
+from ckptkit.foreign import json_files, naming, parts
+from ckptkit.foreign.composite import CompositeFolder, several_models, usual_model
+from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.interface import Format
+from ckptkit.foreign.naming import Position
+from ckptkit.foreign.neighbours import Neighbours
+from ckptkit.foreign.parts import Part
+from ckptkit.foreign.places import Folder
+
+_PIPELINE_INDEX = "model_index.json"
+_RESUME_FILE = re.compile(r".*(optim|scheduler).*\.(pt|pth|bin|pkl|ckpt)")
+_MAX_LISTED = 100
+
+
+class PlainFolder(CompositeFolder):
+    is_searched_when_named = True
+
+    @classmethod
+    def detect(cls, folder: Folder) -> bool:
+        return True
+
+    @cached_property
+    def is_checkpoint(self) -> bool:
+        """A numbered folder is one checkpoint, unless it is a run with numbered checkpoints of its own in it."""
+        try:
+            inner = list(filter(naming.is_numbered_checkpoint, self.place.entries))
+        except OSError:
+            return True  # so that its check reports the error
+        if not naming.is_numbered_checkpoint(self.place.name):
+            return False
+        own_numbers = set(naming.counters_in(self.place.name))
+        inner = [name for name in inner if not naming.is_part_of_one(name)]
+        return all(own_numbers.issuperset(naming.counters_in(name)) for name in inner) and bool(self.parts)
+
+    @property
+    def can_be_part(self) -> bool:  # type: ignore[override]
+        """A subfolder that cannot be listed is a part, so that the check of the whole reports the error."""
+        with suppress(OSError):
+            return self.place.entries is None
+        return True
+
+    def examine(self) -> Finding:
+        finding = self.check_parts()
+        if all(naming.model_name(part.format.place.name) for part in self.parts):
+            return finding.as_weights_only()
+        if finding.is_sound and (
+            lacking := Neighbours.of(self.place, bool).lacking(self.place, _RESUME_FILE.fullmatch)
+        ):
+            return replace(finding, lacks_state=True, note=str(lacking[0]))
+        return replace(finding, lacks_state=all(each.lacks_state for each in self.findings.values()))
+
+    def position(self) -> Position:
+        recorded = {finding.position for finding in self.findings.values()} - {Position()}
+        return recorded.pop() if len(recorded) == 1 else Position()
+
+    def own_faults(self) -> list[Finding]:
+        problems = parts.layout_problems(self.place, needs_index=False) + self._missing_components()
+        join = self.place.session.storage.join
+        return [
+            Finding(
+                join(self.place.path, each.file), "unknown" if "config" in each.file else "sharded", "damaged", (each,)
+            )
+            for each in problems
+        ]
+
+    def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
+        if _PIPELINE_INDEX in self.place.entries or self.is_checkpoint:
+            is_one_part = len(self.parts) == 1 and _PIPELINE_INDEX not in self.place.entries
+            return (self.parts[0].format, key) if is_one_part else super().select(key, weights=weights)
+        if usual := usual_model(self.place):
+            return usual, key
+        if problems := parts.layout_problems(self.place, needs_index=True):
+            raise DamageError(*problems)
+        search = parts.parts_below(self.place, lambda found: found.is_checkpoint)
+        found = list(islice((each for each in search if isinstance(each, Part)), _MAX_LISTED))
+        if run := next((part.name for part in found if own_names.parse_slot(part.format.place.name)), None):
+            # Read as plain files, they would escape their checksums.
+            raise NoCheckpointError(f"{self.place.path} is not a run, but has one in it: {run.rpartition('/')[0]}")
+        if len(found) == 1:
+            return found[0].format, key
+        if found and all(naming.model_name(part.format.place.name) for part in found):
+            return super().select(key, weights=weights)
+        if not found:
+            raise NoCheckpointError(f"there is no checkpoint in {self.place.path}")
+        raise several_models(self.place, [part.name for part in found])
+
+    def _missing_components(self) -> list[Problem]:
+        """The models that a diffusers pipeline lists, and whose folders have a configuration but no weights."""
+        if not self.place.has_file(_PIPELINE_INDEX):
+            return []
+        try:
+            listed = json_files.read_object(self.place.file(_PIPELINE_INDEX))
+        except (OSError, FormatError):
+            return []  # `layout_problems` reports it
+        components = self.place.listable([name for name in self.place.folder_names if name in listed])
+        return [
+            Problem(folder.name, "this model of the pipeline has no weights")
+            for folder in components
+            if folder.file_names == ["config.json"]
+        ]

@@ -1,0 +1,70 @@
+"""A safetensors file."""
+
+from functools import cached_property
+
+from ckptkit.foreign.findings import Finding, Kind
+from ckptkit.foreign.interface import FileFormat
+from ckptkit.foreign.outline import Row, outline_tree
+from ckptkit.foreign.places import File
+from ckptkit.foreign.tree import StoredTensor, Tree, row_major_strides
+from ckptkit.formats import safetensors
+from ckptkit.formats.safetensors import Span
+from ckptkit.formats.tree import WEIGHTS_TREE_KEY
+
+_DTYPE_WORDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
+_IRREGULAR_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+
+
+class SafetensorsFile(FileFormat):
+    @classmethod
+    def detect(cls, file: File) -> bool:
+        return safetensors.is_safetensors(file.reader)
+
+    @property
+    def kind(self) -> Kind:
+        return "safetensors"
+
+    def examine(self) -> Finding:
+        _ = self._header
+        return Finding(self.place.path, self.kind, "unchecked", note="a safetensors file has no checksums")
+
+    def open(self) -> Tree:
+        """The tensors by name. safetensors' save_model and `ckptkit export` store a tied name in the metadata."""
+        tensors, metadata = self.stored_tensors(), self._header.metadata
+        ties = {name: kept for name, kept in metadata.items() if name not in tensors and name != "format"}
+        tensors |= {name: tensors[kept] for name, kept in ties.items() if kept in tensors}
+        return Tree(tensors, metadata=metadata, weights=tensors)
+
+    def outline(self) -> list[Row]:
+        notes = {f"{safetensors.METADATA_KEY}.{key}": text for key, text in self._header.metadata.items()}
+        notes.pop(f"{safetensors.METADATA_KEY}.{WEIGHTS_TREE_KEY}", None)
+        return outline_tree(self.stored_tensors() | notes)
+
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """The tensors by the names under which they are stored, without their tied names."""
+        return {span.name: self._as_tensor(span) for span in self._header.spans}
+
+    @cached_property
+    def _header(self) -> safetensors.Header:
+        return safetensors.read_header(self.place.reader)
+
+    def _as_tensor(self, span: Span) -> StoredTensor:
+        dtype, shape = torch_dtype_name(span.dtype), span.shape
+        if span.dtype == "F4" and shape and shape[-1] % 2 == 0:  # torch has a dtype for pairs of these only
+            dtype, shape = "float4_e2m1fn_x2", (*shape[:-1], shape[-1] // 2)
+        return StoredTensor(
+            name=span.name,
+            dtype=dtype,
+            shape=shape,
+            nbytes=span.end - span.start,
+            identity=(self.place.reader, span.name),
+            reader=self.place.reader,
+            start=span.start,
+            strides=row_major_strides(shape),
+        )
+
+
+def torch_dtype_name(name: str) -> str:
+    """A dtype of safetensors as torch spells it: "BF16" is "bfloat16"."""
+    letters = name.partition("_")[0].rstrip("0123456789")
+    return _IRREGULAR_DTYPES.get(name) or _DTYPE_WORDS.get(letters, letters) + name[len(letters) :].lower()

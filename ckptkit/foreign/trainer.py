@@ -1,0 +1,150 @@
+"""A checkpoint folder of Hugging Face's Trainer, which resumes without complaint from one that lacks parts."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from ckptkit.errors import FormatError, Problem, UnsupportedStateError
+from ckptkit.foreign import deepspeed, json_files, naming
+from ckptkit.foreign.composite import CompositeFolder
+from ckptkit.foreign.deepspeed import DeepSpeedFolder
+from ckptkit.foreign.findings import MAX_MISSING_LISTED, Finding, Kind
+from ckptkit.foreign.naming import Position
+from ckptkit.foreign.neighbours import Neighbours
+from ckptkit.foreign.places import Folder
+from ckptkit.foreign.tree import Tree, children_of
+from ckptkit.formats.bounded_json import LimitError, is_count
+
+FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
+TRAINING_STATE = re.compile(r"(rank\d+-of-\d+-)?(optimizer|scheduler|scaler|rng_state).*")
+"""The start of the path of anything that only a resume needs."""
+
+_STATE, _ARGUMENTS, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
+_OPTIMIZER = re.compile(r"optimizer(\.pt(_[0-9_]+)?|\.bin|_0(_rank[0-9]+\.bin)?)|rank\d+-of-\d+-optimizer\.pt")
+_RANK_OPTIMIZER = re.compile(r"rank[0-9]+-of-([0-9]{1,6})-optimizer\.pt")
+_RNG = re.compile(r"rng_state_([0-9]{1,6})\.pth")
+
+
+class TrainerFolder(CompositeFolder):
+    @classmethod
+    def detect(cls, folder: Folder) -> bool:
+        if _has_own_files(folder):
+            return True
+        # A save that died early has nothing to be known by, so it goes by the saves around it.
+        return bool(FOLDER.fullmatch(folder.name) and Neighbours.of(folder, _has_own_files).folders)
+
+    @property
+    def kind(self) -> Kind:
+        return "trainer"
+
+    def position(self) -> Position:
+        with suppress(FileNotFoundError, FormatError):
+            return Position(step=self._state["global_step"])
+        return Position()
+
+    def examine(self) -> Finding:
+        finding = self.check_parts()
+        return finding.as_weights_only() if self._is_weights_only else finding
+
+    def missing_parts(self) -> list[Problem]:
+        problems = self._state_problems()
+        if not self._has_weights():
+            problems.append(Problem("model.safetensors", "the weights are missing"))
+        if not self._is_weights_only:
+            problems += self._missing_optimizer() + self._missing_generators() + self._missing_scaler()
+        return problems
+
+    def open(self) -> Tree:
+        tree = super().open()
+        with suppress(FileNotFoundError, FormatError):
+            tree.root["trainer_state"] = self._state
+        return tree
+
+    @cached_property
+    def _is_weights_only(self) -> bool:
+        """Whether it was saved with save_only_model. Without the arguments, a finished save with no state was."""
+        looks_like_it = self.position().step is not None and not any(map(TRAINING_STATE.fullmatch, self.place.entries))
+        return self._arguments.get("save_only_model", looks_like_it) is True
+
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        state = json_files.read_object(self.place.file(_STATE))
+        if not is_count(state.get("global_step")):
+            raise FormatError("cut short or altered")
+        return state
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        wanted = ("save_only_model", "save_on_each_node", "distributed_state", "fp16")
+        with suppress(FileNotFoundError, FormatError, UnsupportedStateError):
+            return self.place.file(_ARGUMENTS).detect().read_entries(wanted)
+        return {}
+
+    def _state_problems(self) -> list[Problem]:
+        try:
+            _ = self._state
+        except FileNotFoundError:
+            return [Problem(_STATE, "the file is missing, so the save never finished")]
+        except LimitError as error:
+            raise LimitError(f"{_STATE}: {error}") from None
+        except FormatError as error:
+            return [Problem(_STATE, str(error))]
+        return []
+
+    def _has_weights(self) -> bool:
+        """A model with a configuration has weights under a usual name. A Trainer of the user's may name them freely."""
+        if not {"config.json", "adapter_config.json"} & set(self.place.entries):
+            return bool(self.models)
+        names = [part.name for part in self.parts if "/" not in part.name]
+        is_usual = (naming.model_name(name) or naming.SHARD.fullmatch(name) or "fsdp" in name for name in names)
+        return any(is_usual) or bool(deepspeed.engines_in(self))
+
+    def _missing_optimizer(self) -> list[Problem]:
+        names = {part.name for part in self.parts}
+        if engines := deepspeed.engines_in(self):
+            problems = deepspeed.latest_problems(self.place)
+            keeps_it = all(isinstance(each.format, DeepSpeedFolder) and each.format.has_scheduler for each in engines)
+            needs_scheduler = not keeps_it or self._neighbours.lacking(self.place, _SCHEDULER.__eq__)
+            expected = [_SCHEDULER] if needs_scheduler else []
+        elif tag := next(filter(deepspeed.DEFAULT_TAG.fullmatch, self.place.folder_names), None):
+            return [Problem(tag, "DeepSpeed's folder has none of its files, so the save never finished")]
+        else:
+            problems, expected = (
+                [],
+                [_SCHEDULER] if any(map(_OPTIMIZER.fullmatch, names)) else ["optimizer.pt", _SCHEDULER],
+            )
+            if not self._arguments.get("save_on_each_node"):
+                for count in sorted({match[1] for match in map(_RANK_OPTIMIZER.fullmatch, names) if match})[:1]:
+                    expected += (f"rank{rank}-of-{count}-optimizer.pt" for rank in range(int(count)))
+        message = "the file is missing, so the optimizer and its schedule would not go on"
+        return problems + [Problem(name, message) for name in expected if name not in names][:MAX_MISSING_LISTED]
+
+    def _missing_generators(self) -> list[Problem]:
+        names = set(self.place.file_names)
+        ranks: Any = children_of(self._arguments.get("distributed_state")).get("num_processes")
+        if not is_count(ranks):
+            ranks = max((int(match[1]) + 1 for match in map(_RNG.fullmatch, names) if match), default=1)
+        # Each machine then has only its own ranks' files.
+        if self._arguments.get("save_on_each_node") and any(map(_RNG.fullmatch, names)):
+            return []
+        is_single = ranks <= 1 and "rng_state_0.pth" not in names
+        expected = ["rng_state.pth"] if is_single else (f"rng_state_{rank}.pth" for rank in range(ranks))
+        absent = islice((name for name in expected if name not in names), MAX_MISSING_LISTED)
+        return [Problem(name, "the file is missing, so its random numbers would not go on") for name in absent]
+
+    def _missing_scaler(self) -> list[Problem]:
+        """Whether fp16 comes with a gradient scaler depends on the hardware, which only the other saves show."""
+        return self._neighbours.lacking(self.place, "scaler.pt".__eq__) if self._arguments.get("fp16") is True else []
+
+    @cached_property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours.of(self.place, _has_own_files)
+
+
+def _has_own_files(folder: Folder) -> bool:
+    """Trainer's output directory has the state and the arguments too, and is no checkpoint."""
+    names = folder.entries
+    is_trainers = _STATE in names or _ARGUMENTS in names
+    return is_trainers and bool(FOLDER.fullmatch(folder.name) or any(map(TRAINING_STATE.fullmatch, names)))
