@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 from argparse import Namespace
@@ -86,6 +87,21 @@ def test_ls(saved, run):
     listed = json.loads(command("ls", run, "--json", "--best", "loss:max")[1])["checkpoints"]
     assert (listed[0]["step"], listed[0]["metrics"], listed[0]["marks"]) == (10, {"loss": 0.9}, ["best loss"])
     assert "loss:min or loss:max" in command("ls", run, "--best", "loss")[2]
+
+
+def test_ls_shows_one_checkpoint(saved, tmp_path):
+    renamed = shutil.copytree(saved[30].path, tmp_path / "golden")
+    for path in (saved[30].path, renamed, renamed / "model.safetensors"):
+        _, row = cells(command("ls", path)[1])
+        assert [row[0], *row[3:]] == ["30", "full", "loss=0.5"]
+    assert json.loads(command("ls", renamed, "--json")[1])["checkpoints"][0]["step"] == 30
+
+
+def test_inspect_takes_the_best(saved, run, tmp_path):
+    for option, step in (("--best", "20"), ("--best=loss:max", "10")):
+        assert ["mark", step] in cells(command("inspect", run, option)[1])
+    torch.save({}, tmp_path / "model.pt")
+    assert "not a ckptkit run" in command("inspect", tmp_path / "model.pt", "--best")[2]
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "zip", "legacy", "protocol 4"])

@@ -91,6 +91,12 @@ def test_trainer_folders_that_were_never_sealed(launch, run, tmp_path):
 def test_a_trainer_that_saves_only_the_model_lacks_nothing(launch, run):
     launch(partial(trainer_job, save_only_model=True, max_steps=2), 1, run)
     assert [(item.status, item.note) for item in ckptkit.verify(run).items] == [("unchecked", "weights only")]
+    for is_sealed in (False, True):
+        assert not is_sealed or command("seal", run / "checkpoint-2")[0] == 0
+        report = ckptkit.verify(run)
+        assert report.ok and not report.items[0].can_resume and report.resume_from is None
+        with pytest.raises(ckptkit.NoCheckpointError, match="only weights"):
+            transformers.last_good(run)
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -34,8 +34,6 @@ class DamagedInputError(CorruptCheckpointError):
 
 def select(place: File | Folder, key: str | None = None, *, weights: bool = False) -> tuple[Format, str | None]:
     """The file or folder that a place stands for, and what remains of `key` within it. See `Format.select`."""
-    if isinstance(place, Folder):
-        _ = place.entries  # so that an error in listing it is raised
     found: Format | None = None
     chosen: Format = place.detect()
     while chosen is not found:

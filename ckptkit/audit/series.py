@@ -55,7 +55,7 @@ def arrange(findings: Sequence[Finding]) -> tuple[list[Member], list[Series]]:
 def in_order(group: Sequence[Finding], is_complete: Callable[[Finding], bool] = lambda finding: True) -> Series:
     """One series, in the order of the steps inside its files, or else of the epochs and steps in their names."""
     keys = _order_keys(group)
-    ordered = sorted(group, key=lambda each: (each not in keys, keys.get(each, ()), *_tie_breaker(each)))
+    ordered = sorted(group, key=lambda each: (each not in keys, keys.get(each, ()), _is_last(each)))
     good = [each for each in ordered if each.is_sound and each.can_resume and is_complete(each)]
     choice = next((each for each in good if each.is_current), good[-1] if good else None)
     rivals = _rivals(good, keys) if choice and not choice.is_current else set()
@@ -120,7 +120,7 @@ def _order_keys(group: Sequence[Finding]) -> dict[Finding, Key]:
         keys = {each: each.position.key[:1] for each in group if each.position.epoch is not None}
     else:
         return by_name
-    keys = {each: key + by_name.get(each, ()) for each, key in keys.items()}
+    keys = {each: (*key, _is_last(each), *by_name.get(each, ())) for each, key in keys.items()}
     # A damaged member's contents say nothing, but its name can place it if the others' names agree with their contents.
     if len(keys) < len(by_name) == len(group) and sorted(sound, key=keys.__getitem__) == sorted(
         sound, key=by_name.__getitem__
@@ -147,9 +147,9 @@ def _keys_from_names(group: Sequence[Finding]) -> dict[Finding, Key]:
     return {each: key for each, key in labelled.items() if key}
 
 
-def _tie_breaker(finding: Finding) -> tuple[bool, Key]:
-    """Lightning writes last.ckpt after any other of the same step, and last-v1.ckpt after that."""
-    return _name(finding).startswith("last"), naming.counters_in(_name(finding))
+def _is_last(finding: Finding) -> bool:
+    """Lightning writes last.ckpt after any other file of the same step."""
+    return _name(finding).startswith("last")
 
 
 def _rivals(good: list[Finding], keys: dict[Finding, Key]) -> set[Finding]:

@@ -89,7 +89,7 @@ class _Walk:
             if found.kind == "folder" and is_own_checkpoint(folder) and (own := self._own_checkpoint(folder)):
                 return own
             # A numbered folder that is named alone is still searched, to give a line for each file in it.
-            if found.is_checkpoint and not (is_top and found.is_searched_when_named):
+            if found.is_checkpoint and not (is_top and found.is_searched_when_named and not folder.detection_error):
                 return found.check()
             yield from self._search(found, real_path, set(), with_own_faults=True)
         except FileNotFoundError:

@@ -51,8 +51,11 @@ class ForeignState:
             return entries
         check_expansion(entries, max_nodes=float("inf"))
         check_growth(tensor for tensor in tensors_in(entries) if isinstance(tensor, LazyTensor))
-        with self._explaining():
-            return {name: self._values.build(node) for name, node in entries.items()}
+        built = {}
+        for name, node in entries.items():
+            with self._explaining(name):
+                built[name] = self._values.build(node)
+        return built
 
     def bind(self, captured: Captured) -> None:
         """Exchange each stand-in among the captured tensors for one that reads its values from the file."""
@@ -89,16 +92,15 @@ class ForeignState:
         return root
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining(self, entry: str | None = None) -> Iterator[None]:
         try:
             yield
         except NeedsCodeError as error:
+            what = self._path if entry is None else f"the entry {entry!r} of {self._path}"
             if self._trust:
-                raise UnsupportedStateError(f"{self._path} cannot be loaded here ({error})") from None
-            raise UnsupportedStateError(
-                f"{self._path} cannot be loaded safely ({error}). If you trust it to run code, pass --trust. "
-                "Otherwise leave that entry out with --drop."
-            ) from None
+                raise UnsupportedStateError(f"{what} cannot be loaded here ({error})") from None
+            advice = "If you trust it to run code, pass --trust" + ("." if entry is None else "; or --drop that entry.")
+            raise UnsupportedStateError(f"{what} cannot be loaded safely ({error}). {advice}") from None
 
 
 def _is_model(root: Any) -> bool:

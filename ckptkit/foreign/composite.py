@@ -1,6 +1,7 @@
 """What all folders share that are made of other checkpoint files: checking them, and choosing the model among them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -97,6 +98,10 @@ class CompositeFolder(FolderFormat):
             return self._model.format, key
         if self._layout_problems:
             raise DamageError(*self._layout_problems)
+        if key is not None:
+            raise NoCheckpointError(
+                f"{self.place.path} has no entry {key!r} (it has: {abbreviate(list(self._entries), 20)})"
+            )
         raise several_models(self.place, [part.name for part in self.models])
 
     def files(self) -> list[File]:
@@ -152,9 +157,12 @@ class CompositeFolder(FolderFormat):
     @cached_property
     def _entries(self) -> dict[str, Part]:
         entries: dict[str, Part] = {"model": self._model} if self._model else {}
-        for part in self._distinct_parts:
-            if part is not self._model and (part.format.kind != "unknown" or part.format.check().problems):
-                name = _entry_name(part.name)
+        others = [part for part in self._distinct_parts if part is not self._model]
+        counts = Counter([*entries, *(_entry_name(part.name, with_variant=False) for part in others)])
+        for part in others:
+            # Another library's file is left out, but a damaged one stays, so that it is reported.
+            if part.format.kind != "unknown" or part.format.check().problems:
+                name = _entry_name(part.name, with_variant=counts[_entry_name(part.name, with_variant=False)] > 1)
                 entries[part.name if name in entries else name] = part
         return entries
 
@@ -203,9 +211,9 @@ def _same_model(name: str) -> naming.ModelName:
     return model._replace(stem=model.stem.replace("pytorch_model", "model")) if naming.model_name(name) else model
 
 
-def _entry_name(path: str) -> str:
+def _entry_name(path: str, *, with_variant: bool) -> str:
     """A part's key in the tree: "unet" for the model in that folder, "optimizer" for "optimizer.pt"."""
     directory, _, name = path.rpartition("/")
     if model := naming.model_name(name):
-        return ".".join(filter(None, (directory or model.stem, model.variant)))
+        return ".".join(filter(None, (directory or model.stem, model.variant if with_variant else None)))
     return _ENDING.sub("", path)

@@ -138,7 +138,7 @@ class DeepSpeedFolder(CompositeFolder):
     def _engine(self) -> _Engine:
         wanted = ("global_steps", "dp_world_size", "mp_world_size", "optimizer", "lr_scheduler", "ds_config")
         for name in islice(filter(_MODEL.fullmatch, self.place.file_names), 2):
-            with suppress(OSError, FormatError, DamageError, UnsupportedStateError):
+            with suppress(FormatError, DamageError, UnsupportedStateError):
                 return _as_engine(self.place.file(name).detect().read_entries(wanted))
         return _Engine()
 

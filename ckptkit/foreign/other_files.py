@@ -55,6 +55,8 @@ class OtherFile(FileFormat):
     def _identify(self) -> tuple[str, bool]:
         """What the file is, and whether it was seen to be whole. It raises FormatError if that is nothing healthy."""
         file = self.place
+        if file.detection_error:
+            raise file.detection_error
         if cause := impostors.failed_copy(file):
             raise FormatError(cause)
         if zip_archive.SIGNATURE.startswith(file.opening):

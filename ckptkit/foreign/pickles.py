@@ -19,8 +19,9 @@ NONSENSE = (ValueError, LookupError, AttributeError, TypeError, OverflowError, s
 PERSISTENT = "persistent id"
 
 # No protocol-2 pickle that Python writes comes near this density, however many objects it has.
-_SPARE_OBJECTS = 1_000_000
+_SPARE_OBJECTS = 250_000
 _BYTES_PER_OBJECT = 4
+_STACK_SLOTS_PER_OBJECT = 8
 
 _MAX_SIZE_BESIDE_PAYLOADS = 2 << 20
 _SHORTEST_PAYLOAD = 1 << 16
@@ -278,7 +279,8 @@ class _Tracer:
     def _refill(self, objects: int) -> None:
         window = self.window
         limit = _SPARE_OBJECTS + (window.position - window.start) // _BYTES_PER_OBJECT
-        if max(objects, len(self._memo), len(self._stack) + len(self._marks)) > limit:
+        stack_size = (len(self._stack) + len(self._marks)) // _STACK_SLOTS_PER_OBJECT
+        if max(objects, len(self._memo), stack_size) > limit:
             raise LimitError(f"its pickle has more objects than the limit of {limit:,} for its size")
         window.fill(_LONGEST_INLINE_OPCODE)
         if (at_hand := len(window.data) - window.index) < _LONGEST_INLINE_OPCODE:

@@ -2,10 +2,10 @@
 
 import errno
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ckptkit.errors import FormatError
 from ckptkit.foreign import naming
@@ -16,6 +16,8 @@ from ckptkit.storage.base import read_bytes
 
 if TYPE_CHECKING:
     from ckptkit.foreign.interface import FileFormat, FolderFormat
+
+T = TypeVar("T")
 
 _OPENING_SIZE = 4096
 _NEIGHBOURS = 3
@@ -55,12 +57,20 @@ class Place:
     def __init__(self, session: Session, path: str, parent: "Folder | None") -> None:
         self.session, self.path, self._parent = session, path, parent
         self.name = session.storage.split(path)[1]
+        self.detection_error: Exception | None = None
+        """What kept `detect` from telling the format. The last format raises it, even if it would not recur."""
 
     @property
     def parent(self) -> "Folder":
         if self._parent is None:
             self._parent = Folder(self.session, self.session.storage.split(self.path)[0])
         return self._parent
+
+    def _matching(self, formats: Sequence[T]) -> Iterator[T]:
+        try:
+            yield from (each for each in formats if each.detect(self))  # type: ignore[attr-defined]
+        except (OSError, FormatError) as error:
+            self.detection_error = error
 
 
 class File(Place):
@@ -96,9 +106,7 @@ class File(Place):
     def detect(self) -> "FileFormat":
         """The file's format. A file that cannot be read gets the last format, whose check reports why."""
         *known, other = self.session.formats.files
-        with suppress(OSError, FormatError):
-            return next((each for each in known if each.detect(self)), other)(self)
-        return other(self)
+        return next(self._matching(known), other)(self)
 
 
 class Folder(Place):
@@ -149,9 +157,7 @@ class Folder(Place):
     def detect(self) -> "FolderFormat":
         """The folder's format. A folder that cannot be listed gets the last format, whose check reports why."""
         *known, plain = self.session.formats.folders
-        with suppress(OSError, FormatError):
-            return next((each for each in known if each.detect(self)), plain)(self)
-        return plain(self)
+        return next(self._matching(known), plain)(self)
 
     @cached_property
     def neighbours(self) -> tuple[list["Folder"], list["Folder"]]:

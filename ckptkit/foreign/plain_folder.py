@@ -1,7 +1,6 @@
 """Any other folder: a numbered checkpoint of a script's own, a saved model, a pipeline, or a place with several."""
 
 import re
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -32,24 +31,23 @@ class PlainFolder(CompositeFolder):
     @cached_property
     def is_checkpoint(self) -> bool:
         """A numbered folder is one checkpoint, unless it is a run with numbered checkpoints of its own in it."""
-        try:
-            inner = list(filter(naming.is_numbered_checkpoint, self.place.entries))
-        except OSError:
+        if self.place.detection_error:
             return True  # so that its check reports the error
         if not naming.is_numbered_checkpoint(self.place.name):
             return False
         own_numbers = set(naming.counters_in(self.place.name))
+        inner = [name for name in self.place.entries if naming.is_numbered_checkpoint(name)]
         inner = [name for name in inner if not naming.is_part_of_one(name)]
         return all(own_numbers.issuperset(naming.counters_in(name)) for name in inner) and bool(self.parts)
 
     @property
     def can_be_part(self) -> bool:  # type: ignore[override]
         """A subfolder that cannot be listed is a part, so that the check of the whole reports the error."""
-        with suppress(OSError):
-            return self.place.entries is None
-        return True
+        return self.place.detection_error is not None
 
     def examine(self) -> Finding:
+        if self.place.detection_error:
+            raise self.place.detection_error
         finding = self.check_parts()
         if all(naming.model_name(part.format.place.name) for part in self.parts):
             return finding.as_weights_only()
@@ -74,6 +72,8 @@ class PlainFolder(CompositeFolder):
         ]
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
+        if self.place.detection_error:
+            raise self.place.detection_error
         if _PIPELINE_INDEX in self.place.entries or self.is_checkpoint:
             is_one_part = len(self.parts) == 1 and _PIPELINE_INDEX not in self.place.entries
             return (self.parts[0].format, key) if is_one_part else super().select(key, weights=weights)

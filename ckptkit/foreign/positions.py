@@ -19,7 +19,6 @@ _STEP_KEYS = (
     "iter",
     "iter_num",
     "n_iter",
-    "steps",
 )
 _EPOCH_KEYS = ("epoch", "current_epoch")
 _CONTAINER_KEYS = ("meta", "train_state", "trainer_state", "extra_state", "app")

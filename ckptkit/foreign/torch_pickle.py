@@ -69,9 +69,11 @@ def storage_dtype(class_name: str) -> str:
 
 def as_storage(value: Any) -> Storage | None:
     with suppress(*NONSENSE):
-        what, class_name, key, _, count, *view = value.arguments[:6]
+        # Some writers of the tar format give the description as a plain tuple.
+        described = value if type(value) is tuple else value.arguments if value.kind == PERSISTENT else ()
+        what, class_name, key, _, count, *view = described[:6]
         dtype, start = storage_dtype(class_name), view[0][1] if view and view[0] else 0
-        if value.kind == PERSISTENT and what == "storage" and type(key) is str and is_count(count) and is_count(start):
+        if what == "storage" and type(key) is str and is_count(count) and is_count(start):
             return Storage(key, dtype, count * item_size(dtype), start * item_size(dtype))
     return None
 

@@ -77,7 +77,7 @@ class TarTorchFile(TorchFile):
     @cached_property
     def _tensors(self) -> dict[str, PickledTensor]:
         storages, tensors = self._storages, {}
-        if "tensors" not in self._members and torch_pickle.storages_in(self.trace):
+        if "tensors" not in self._members and all(map(torch_pickle.as_storage, self.trace.persistent_ids)):
             return {}  # some writers of this format describe the tensors in the pickle, as later formats do
         table = _Table(self._member("tensors"))
         try:

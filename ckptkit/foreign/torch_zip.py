@@ -1,5 +1,6 @@
 """The zip archives of torch: those of torch.save, and TorchScript, torch.export and torch.package."""
 
+import pickle
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +17,8 @@ from ckptkit.foreign.torch_file import TorchFile
 from ckptkit.foreign.torch_pickle import Storage
 from ckptkit.foreign.tree import Opaque, StoredTensor, Tree, tensors_in
 from ckptkit.foreign.zip_archive import NoIndexError, ZipRecord
-from ckptkit.progress import size_text
+from ckptkit.formats.bounded_json import LimitError
+from ckptkit.progress import Meter, size_text
 from ckptkit.storage import Reader
 from ckptkit.storage.base import read_bytes
 
@@ -101,7 +103,18 @@ class ZipTorchFile(TorchFile):
     def read_pickle(self) -> pickles.Trace:
         if _PICKLE not in self._records:
             raise FormatError(_NO_PICKLE)
-        return pickles.trace_whole(zip_contents.open_record(self.place.reader, self._records[_PICKLE]))
+        reader, record = self.place.reader, self._records[_PICKLE]
+        try:
+            return pickles.trace_whole(zip_contents.open_record(reader, record))
+        except LimitError:
+            raise
+        except FormatError:
+            if record.crc and zip_contents.damaged_records(reader, [record], Meter()):
+                raise FormatError(f"checksum mismatch in record {_PICKLE}") from None
+            if not record.crc and read_bytes(zip_contents.open_record(reader, record), 0, 1) == pickle.PROTO:
+                raise
+        # A pickle module of the user's may write what it likes.
+        raise LimitError(f"its {_PICKLE} is not a standard pickle")
 
     def open_storage(self, storage: Storage) -> Reader | None:
         if (record := self._records.get(f"data/{storage.key}")) is None:
@@ -134,8 +147,8 @@ class ZipTorchFile(TorchFile):
         """An exception in the middle of torch.save leaves a valid archive that lacks the later tensors."""
         try:
             storages = torch_pickle.storages_in(self.trace)
-        except FormatError:
-            return  # a pickle module of the user's may write what it likes
+        except LimitError:
+            return  # the CRCs are all that can be checked
         for storage in storages.values():
             if (record := self._records.get(f"data/{storage.key}")) is None or record.full_size < storage.size:
                 raise missing_storage(storage)

@@ -17,7 +17,7 @@ _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 class LimitError(FormatError):
-    """Input beyond a stated limit. That is damage in ckptkit's own files, whose writer never passes a limit."""
+    """Input beyond what a parser handles. That is damage only in ckptkit's own files, which never pass a limit."""
 
 
 def dump(value: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Checkpoints whose checksums fit and whose manifest, tree or header is nonsense.
+"""Checkpoints whose checksums fit and whose manifest, tree, header, pickle or index is nonsense.
 
 Each ends in a load or a typed error, quickly, in bounded memory, and opens nothing outside its directory.
 The quick form is seeded; the long one explores afresh each time.
@@ -6,23 +6,31 @@ The quick form is seeded; the long one explores afresh each time.
 
 import json
 import os
+import pickletools
 import resource
 import shutil
 import time
+from argparse import Namespace
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
+from torch import nn
 
 import ckptkit
 from ckptkit.formats import checksums, manifest, tree
 from ckptkit.state import rng
 from ckptkit.storage.local import LocalStorage
+from tests import foreign_files
 from tests.fixtures import DIRECTORY, build
 from tests.proofs.scenarios import quietly
-from tests.support import rewrite_manifest
+from tests.support import command, rewrite_manifest
 
 NASTY = [-1, 0, 1, 2**31, 2**40, 2**63, 10**30, 1e308, "", "../../outside", "/etc/passwd", "a/b", "\0", "\ud800"]
 NASTY += [[], {}, [2**20, 2**20], [0, 2**62], [[]], None, True, "F64", "tensor", "bytes", "weights", "shared"]
@@ -158,3 +166,119 @@ def test_a_module_whose_attributes_are_nonsense(run, attributes):
     replace_file(directory, "state.json", json.dumps(document).encode())
     with pytest.raises(ckptkit.CheckpointError, match=r"cannot be (matched|rebuilt)"):
         ckptkit.CheckpointManager(run).restore(state)
+
+
+ODD_OPCODES = [b"N", b"]", b"}", b")", b"K\0", b"J\xff\xff\xff\xff", b"J\xff\xff\xff\x7f", b"h\0", b"h\5", b"\x88", b""]
+ODD_OPCODES += [
+    b"\x8a\x08" + (2**62).to_bytes(8, "little"),
+    b"X\2\0\0\0..",
+    b"X\1\0\0\x000",
+    b"ctorch\nSize\n",
+    b"G" + bytes(8),
+]
+
+
+def mutated_pickle(pickled, data):
+    """The pickle with a value or two exchanged for others, so that it can still be followed but makes no sense."""
+    opcodes = list(pickletools.genops(pickled))
+    pieces = [
+        pickled[start:end] for (_, _, start), (_, _, end) in zip(opcodes, [*opcodes[1:], (0, 0, None)], strict=True)
+    ]
+    values = [index for index, (opcode, _, _) in enumerate(opcodes) if opcode.stack_after and not opcode.stack_before]
+    for _ in range(data.draw(st.integers(1, 2))):
+        others = st.sampled_from(ODD_OPCODES) | st.sampled_from([pieces[index] for index in values])
+        pieces[data.draw(st.sampled_from(values))] = data.draw(others)
+    return b"".join(pieces)
+
+
+def spoil_file(path, data):
+    """Change a file's meaning under valid checksums where its format allows that, and otherwise its bytes."""
+    contents = path.read_bytes()
+    if data.draw(st.integers(0, 3)):
+        if path.suffix == ".json":
+            return path.write_bytes(mutated_text(contents, data))
+        if path.name == ".metadata":
+            return path.write_bytes(mutated_pickle(contents, data))
+        if contents.startswith(b"PK") and path.suffix != ".distcp":
+            return foreign_files.repack(
+                path, lambda name, old: mutated_pickle(old, data) if name == "data.pkl" else old
+            )
+    used = [index for index, byte in enumerate(contents) if byte]
+    start, new = data.draw(st.sampled_from(used)), data.draw(st.binary(min_size=1, max_size=4) | st.just(b"\xff" * 8))
+    end = start + len(new) if data.draw(st.integers(0, 5)) else len(contents)
+    return path.write_bytes(contents[:start] + new + contents[end:])
+
+
+def write_training_folder(directory, weights):
+    """Trainer's folder around DeepSpeed's, with a sharded model and Accelerate's files beside them."""
+    foreign_files.save_deepspeed_tag(directory, 7, weights, ranks=1)
+    foreign_files.save_sharded(weights, directory)
+    arguments = Namespace(save_only_model=False, fp16=True, distributed_state=Namespace(num_processes=1))
+    for name, value in (("training_args.bin", arguments), ("rng_state.pth", {"cpu": torch.ones(1)})):
+        torch.save(value, directory / name)
+    (directory / "trainer_state.json").write_text(json.dumps({"global_step": 7, "log_history": [{"loss": 1}]}))
+
+
+def write_foreign(kind, directory):
+    layer = nn.Linear(9, 9)
+    weights, optimizer = dict(layer.state_dict()), torch.optim.SGD(layer.parameters())
+    state = {
+        "model": weights,
+        "optimizer": optimizer.state_dict(),
+        "step": 7,
+        "best": np.float64(1),
+        "seen": np.ones(2),
+    }
+    directory.mkdir()
+    if kind in foreign_files.TORCH_WRITERS:
+        foreign_files.TORCH_WRITERS[kind](state, directory / "last.pt")
+    elif kind == "module":
+        torch.save(nn.Sequential(layer), directory / "last.pt")
+    elif kind == "safetensors":
+        save_file(weights, directory / "model.safetensors", {"tied": "bias"})
+    elif kind == "sharded":
+        foreign_files.save_sharded(weights, directory)
+    elif kind == "dcp":
+        dcp.save(state, checkpoint_id=directory)
+    elif kind == "deepspeed":
+        foreign_files.save_deepspeed_tag(directory, 7, weights)
+    elif kind == "accelerate":
+        for name, value in (("pytorch_model.bin", weights), ("optimizer.bin", state), ("random_states_0.pkl", {})):
+            torch.save(value, directory / name)
+    else:
+        write_training_folder(directory, weights)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    "kind",
+    [*foreign_files.TORCH_WRITERS, "module", "safetensors", "sharded", "dcp", "deepspeed", "accelerate", "trainer"],
+)
+def test_nonsense_in_another_tools_checkpoint(tmp_path, monkeypatch, kind, torture, tally):
+    write_foreign(kind, whole := tmp_path / "whole")
+    files = sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file())
+    work, opened, open_file, cases = tmp_path / "work", set(), LocalStorage.open, []
+    monkeypatch.setattr(
+        LocalStorage, "open", lambda self, path, **more: opened.add(path) or open_file(self, path, **more)
+    )
+    assert ckptkit.verify(whole).ok and ckptkit.load_weights(whole)
+
+    @given(st.data())
+    @settings(max_examples=1000 if torture else 15, derandomize=not torture, database=None)
+    def check(data):
+        shutil.rmtree(work, ignore_errors=True)
+        opened.clear()
+        spoil_file(shutil.copytree(whole, source := work / "source") / data.draw(st.sampled_from(files)), data)
+        with bounded(), quietly():
+            with suppress(ckptkit.NoCheckpointError):
+                ckptkit.verify(source)
+            with suppress(ckptkit.CheckpointError):
+                ckptkit.load_weights(source)
+            for arguments in (["inspect", "--json"], ["export", work / "out"], ["import", work / "run", "--step=7"]):
+                code, _, error = command(arguments[0], source, *arguments[1:])
+                assert "ckptkit: unexpected" not in error and "out of memory" not in error and (error or not code)
+        assert all(os.path.realpath(path).startswith(str(work)) for path in opened)
+        cases.append(1)
+
+    check()
+    tally("checkpoints of other tools with nonsense in them", len(cases))
