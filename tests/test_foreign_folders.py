@@ -1,5 +1,6 @@
 """Other tools' folders: each is judged as a whole, and gives its model to the commands that read one."""
 
+import io
 import json
 import os
 import shutil
@@ -259,6 +260,29 @@ def test_a_repository_in_the_hubs_cache(tmp_path):
     assert [item.status for item in ckptkit.verify(tmp_path).items] == ["unchecked"] * 2
     (repository / "blobs" / revision).unlink()
     assert problems(tmp_path) == ["model.safetensors: it links to nothing"]
+
+
+def test_a_saved_model_cannot_resume(run):
+    save_model(run / "model.safetensors")
+    assert [(item.status, item.can_resume) for item in ckptkit.verify(run).items] == [("unchecked", False)]
+
+
+@pytest.mark.parametrize("model", [WEIGHTS, {"model": WEIGHTS, "tokens": 5}])
+def test_a_numbered_folder_of_a_scripts_own_is_imported_whole(tmp_path, run, model):
+    for name, value in (("model.pt", model), ("optimizer.pt", {"state": {}})):
+        save_model(tmp_path / "step_30" / name, value)
+    assert command("import", tmp_path / "step_30", run)[0] == 0
+    expected = ({"model": model} if model is WEIGHTS else model) | {"optimizer": {"state": {}}}
+    assert_same(CheckpointManager(run).load(30), expected)
+
+
+def test_folders_on_a_store(place):
+    for step in (1, 2):
+        for name in ("pytorch_model.bin", "optimizer.bin", "random_states_0.pkl")[: 4 - step]:
+            torch.save(WEIGHTS, contents := io.BytesIO())
+            place.write(f"run/checkpoint-{step}/{name}", contents.getvalue())
+    assert [item.status for item in place.verify().items] == ["ok", "damaged"]
+    assert_same(ckptkit.load_weights(place / "run/checkpoint-2", storage_options=place.options), WEIGHTS)
 
 
 def test_a_run_inside_a_folder_is_never_read_without_its_checksums(manager, tmp_path):

@@ -73,6 +73,8 @@ def test_the_verdict_on_each_fault_is_what_the_tool_then_does(launch, tmp_path, 
     assert ckptkit.verify(whole).ok and ckptkit.verify(whole).resume_from.path == str(whole / newest)
 
     files = [path.relative_to(whole) for path in sorted((whole / newest).rglob("*")) if path.is_file()]
+    # Under DeepSpeed, Trainer takes the model from the engine's own files.
+    unread = UNREAD | {"config.json", "model.safetensors"} if name == "trainer under deepspeed" else UNREAD
     disagreements = []
     for file in files + ["latest"] * by_latest:
         for fault, spoil in FAULTS.items():
@@ -82,9 +84,7 @@ def test_the_verdict_on_each_fault_is_what_the_tool_then_does(launch, tmp_path, 
             chosen = report.resume_from
             is_trusted = report.ok and chosen.path == str(spoiled / newest) and "pass its name" not in chosen.note
             resumes = launch(job, size, tmp_path / "out", spoiled if by_latest else spoiled / newest) == expected
-            is_spare = os.path.basename(file) in UNREAD or (
-                name == "trainer under deepspeed" and file.suffix == ".safetensors"
-            )
+            is_spare = os.path.basename(file) in unread
             if is_trusted != resumes and not (resumes and is_spare):
                 disagreements.append(f"{file} {fault}: trusted {is_trusted}, resumes {resumes}")
             if not is_trusted and file != "latest":

@@ -15,7 +15,7 @@ UNCLEAR = "unclear"
 def advice(directory, files):
     """The names that `verify` recommends. `files` has each file's entries, or None for an empty file."""
     for name, entries in (files if isinstance(files, dict) else {name: {} for name in files}).items():
-        (path := directory / name).parent.mkdir(exist_ok=True)
+        (path := directory / name).parent.mkdir(parents=True, exist_ok=True)
         path.touch() if entries is None else torch.save({"w": torch.ones(1), **entries}, path)
     output = command("verify", directory)[1]
     names = [os.path.basename(item.path) for item in ckptkit.verify(directory).newest_good]
@@ -39,6 +39,9 @@ def advice(directory, files):
         (["net_1_900.pt", "net_2_100.pt"], [UNCLEAR]),
         (["epoch2_loss0.4.pt", "epoch2_loss0.3.pt"], [UNCLEAR]),
         (["model_1.pt", "optimizer_1.pt", "model_2.pt", "optimizer_2.pt", "model_3.pt"], ["model_2.pt"]),
+        (["net_1.pt", "net_2.pt", "optimizer_5.pt", "optimizer_6.pt"], ["net_2.pt"]),
+        (["steps100/a/ckpt_1.pt", "steps100/a/ckpt_2.pt"], ["ckpt_2.pt"]),
+        (["step_1/net.pt", "step_1/optimizer.bin", "step_2/net.pt", "step_2/optimizer.bin"], ["step_2"]),
         (["step_1/ckpt_1.pt", "step_2/ckpt_2.pt"], ["step_2"]),
         (["step_1/model.pt", "step_1/optimizer.pt", "step_2/model.pt"], ["step_1"]),
         (["step_1/pytorch_model.bin", "step_2/pytorch_model.bin"], []),

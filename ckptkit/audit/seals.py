@@ -10,7 +10,7 @@ from ckptkit.audit.scope import Scope
 from ckptkit.catalog import commit, names
 from ckptkit.catalog.checked import CheckedFile
 from ckptkit.catalog.records import size_problem
-from ckptkit.errors import CheckpointError, DamageError, FormatError, Problem
+from ckptkit.errors import CheckpointError, DamageError, FormatError, Problem, warn
 from ckptkit.foreign.findings import WEIGHTS_ONLY, Finding
 from ckptkit.foreign.interface import FolderFormat
 from ckptkit.foreign.places import File, Folder
@@ -114,14 +114,15 @@ def _records_of_seal(storage: Storage, path: str) -> tuple[dict[str, FileRecord]
     """The files that the folder's seal lists, if it has one, and the size of its blocks."""
     try:
         has_seal = storage.stat(storage.join(path, seal.NAME)).size is not None
-    except (OSError, ValueError):  # the folder may be above all that we may read, or above the bucket
+    except OSError:  # the folder may be above all that this user may read
         has_seal = False
     if not has_seal:
         return {}, BLOCK_SIZE
     try:
         sealed = read_seal(storage, path)
-    except FormatError as error:
-        raise DamageError(Problem(seal.NAME, str(error))) from None
+    except (FormatError, NewerFormatError) as error:  # that says nothing against the files that it lists
+        warn(f"the seal in {path} cannot be read ({error}), so its files are not held to it")
+        return {}, BLOCK_SIZE
     return {file.name: file for file in sealed.files}, sealed.block_size
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ckptkit.foreign import naming
@@ -42,21 +42,23 @@ def arrange(findings: Sequence[Finding]) -> tuple[list[Member], list[Series]]:
         if _COMPANION.search(pattern) and not all(map(_COMPANION.search, groups))
     }
 
-    def is_complete(finding: Finding) -> bool:
-        return all(naming.counters_in(_name(finding)) in numbers for numbers in companions.values())
-
     series = []
     for pattern, group in groups.items():
-        ordered = in_order(group, is_complete)
+        own = {naming.counters_in(_name(each)) for each in group}
+        complete = own.intersection(*(numbers for numbers in companions.values() if numbers & own))
+        ordered = in_order(group, {each for each in group if naming.counters_in(_name(each)) not in complete})
         series.append(replace(ordered, choice=None) if pattern in companions else ordered)
     return [Member(finding, finding.position.step) for finding in alone], series
 
 
-def in_order(group: Sequence[Finding], is_complete: Callable[[Finding], bool] = lambda finding: True) -> Series:
-    """One series, in the order of the steps inside its files, or else of the epochs and steps in their names."""
+def in_order(group: Sequence[Finding], incomplete: Collection[Finding] = ()) -> Series:
+    """One series, in the order of the steps inside its files, or else of the epochs and steps in their names.
+
+    The `incomplete` members are never chosen.
+    """
     keys = _order_keys(group)
     ordered = sorted(group, key=lambda each: (each not in keys, keys.get(each, ()), _is_last(each)))
-    good = [each for each in ordered if each.is_sound and each.can_resume and is_complete(each)]
+    good = [each for each in ordered if each.is_sound and each.can_resume and each not in incomplete]
     choice = next((each for each in good if each.is_current), good[-1] if good else None)
     rivals = _rivals(good, keys) if choice and not choice.is_current else set()
     counted = _counted_steps(group)

@@ -24,11 +24,16 @@ _OWN_NAME = re.compile(
 class AccelerateFolder(CompositeFolder):
     @classmethod
     def detect(cls, folder: Folder) -> bool:
-        if _has_own_files(folder):
-            return True
-        # A save that died early has nothing to be known by, so it goes by the saves before it.
-        earlier, later = (any(map(_has_own_files, side)) for side in folder.neighbours)
-        return earlier and not later and not deepspeed.has_own_files(folder)
+        inner = (name for name in folder.folder_names if not deepspeed.DEFAULT_TAG.fullmatch(name))
+        if _has_own_files(folder):  # a run's last save may lie in the directory that holds its numbered ones
+            return not any(map(naming.is_numbered_checkpoint, inner))
+        # A save that died early has little to be known by, so it goes by the saves around it.
+        neighbours, has_optimizer = Neighbours.of(folder, _has_own_files), "optimizer.bin" in folder.entries
+        if neighbours.folders:
+            return has_optimizer or neighbours.later is None
+        # Scripts of other kinds have an optimizer.bin too, beside a model of their own or one with a configuration.
+        is_alike = has_optimizer and "config.json" not in folder.entries and not _MODEL_FILES.isdisjoint(folder.entries)
+        return is_alike and not any("optimizer.bin" in each.entries for side in folder.neighbours for each in side)
 
     def position(self) -> Position:
         """Accelerate records no step: the one among its generators counts batches within an accumulation."""
@@ -82,7 +87,7 @@ class AccelerateFolder(CompositeFolder):
 
 
 def _has_own_files(folder: Folder) -> bool:
-    return "optimizer.bin" in folder.entries or any(map(_RNG.fullmatch, folder.entries))
+    return any(map(_RNG.fullmatch, folder.entries))
 
 
 def _has_optimizer_or_scheduler(folder: Folder) -> bool:

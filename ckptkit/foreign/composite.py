@@ -16,7 +16,7 @@ from ckptkit.foreign.naming import Position
 from ckptkit.foreign.parts import Part
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.tree import Tree
-from ckptkit.foreign.weights import pick_weights
+from ckptkit.foreign.weights import USUAL_KEYS
 from ckptkit.formats.bounded_json import LimitError
 
 TRAINING_STATE = re.compile(
@@ -71,16 +71,17 @@ class CompositeFolder(FolderFormat):
         if problems := self.missing_parts():
             raise DamageError(*problems)
         state: dict[str, Any] = {}
+        models = {part.name for part in self.models}
         for name, part in self._entries.items():
+            if part.name not in models and not _IMPORTED.fullmatch(name):
+                continue
             with _naming(part):
-                if isinstance(part.format, CompositeFolder):
-                    state[name] = part.format.open_state(part.format.open())
-                elif part in self.models:
-                    state[name] = pick_weights(part.format.open(), part.format.place.path)
-                elif _IMPORTED.fullmatch(name):
-                    value = part.format.open_state(part.format.open())
-                    is_wrapped = isinstance(value, dict) and list(value) == ["optimizer"]  # as FSDP saves it
-                    state["optimizer" if name == "optimizer_0" else name] = value["optimizer"] if is_wrapped else value
+                value = part.format.open_state(part.format.open())
+            entries = value if isinstance(value, dict) else {}
+            # FSDP wraps each part in a dict of one entry, and a script may keep most of its state with its model.
+            has_model = part is self._model and any(isinstance(entries.get(key), dict) for key in USUAL_KEYS)
+            is_wrapped = list(entries) == ["optimizer"] and name in ("optimizer", "optimizer_0")
+            state |= entries if has_model or is_wrapped else {name: value}
         return state
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
@@ -107,6 +108,10 @@ class CompositeFolder(FolderFormat):
     def files(self) -> list[File]:
         return [file for part in self._entries.values() for file in part.format.files()]
 
+    def searched_folders(self) -> Iterator[Folder]:
+        """This folder and those below it that are not themselves parts."""
+        yield from (found[1] for found in self._search if not isinstance(found, Part))
+
     @cached_property
     def parts(self) -> list[Part]:
         return [found for found in self._search if isinstance(found, Part)]
@@ -121,7 +126,7 @@ class CompositeFolder(FolderFormat):
     def models(self) -> list[Part]:
         """The parts that may be a model's weights: those with a usual name, or else all but the training state."""
         candidates = [part for part in self._distinct_parts if not TRAINING_STATE.fullmatch(part.name)]
-        usual = [part for part in candidates if naming.model_name(part.format.place.name) or _is_folder(part)]
+        usual = [part for part in candidates if _has_usual_name(part) or isinstance(part.format.place, Folder)]
         return usual or [part for part in candidates if not naming.SHARD.fullmatch(part.format.place.name)]
 
     @cached_property
@@ -196,8 +201,8 @@ def _naming(part: Part) -> Iterator[None]:
         raise DamageError(Problem(part.name, str(error))) from None
 
 
-def _is_folder(part: Part) -> bool:
-    return isinstance(part.format.place, Folder)
+def _has_usual_name(part: Part) -> bool:
+    return bool(naming.model_name(part.format.place.name)) or _ENDING.sub("", part.name) == "model"
 
 
 def _preference(name: str) -> tuple[int, bool, str]:
@@ -207,8 +212,8 @@ def _preference(name: str) -> tuple[int, bool, str]:
 
 def _same_model(name: str) -> naming.ModelName:
     """A value that is equal for the files that hold one model in different formats."""
-    model = naming.model_name(name) or naming.ModelName(name, None)
-    return model._replace(stem=model.stem.replace("pytorch_model", "model")) if naming.model_name(name) else model
+    model = naming.model_name(name)
+    return model._replace(stem=model.stem.replace("pytorch_model", "model")) if model else naming.ModelName(name, None)
 
 
 def _entry_name(path: str, *, with_variant: bool) -> str:

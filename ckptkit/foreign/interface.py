@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ckptkit.errors import DamageError, FormatError, Problem
+from ckptkit.foreign import naming
 from ckptkit.foreign.findings import Finding, Kind
 from ckptkit.foreign.outline import Row, outline_tree
 from ckptkit.foreign.places import File, Folder
@@ -100,6 +102,11 @@ class FileFormat(Format):
     @abstractmethod
     def detect(cls, file: File) -> bool:
         """Whether the file is in this format, or is the damaged remains of one that was."""
+
+    def check(self) -> Finding:
+        finding, model = super().check(), naming.model_name(self.place.name)
+        # A script may keep its optimizer beside a model_5.safetensors, but Hugging Face's own names are for weights.
+        return replace(finding, lacks_state=True) if model and not model.stem[-1].isdigit() else finding
 
 
 class FolderFormat(Format):

@@ -22,7 +22,6 @@ T = TypeVar("T")
 _OPENING_SIZE = 4096
 _NEIGHBOURS = 3
 _BROKEN_LINK = Entry(None, is_link=True)
-_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 class Formats(NamedTuple):
@@ -54,7 +53,9 @@ class Session:
 
 
 class Place:
-    def __init__(self, session: Session, path: str, parent: "Folder | None") -> None:
+    """A file or a folder."""
+
+    def __init__(self, session: Session, path: str, parent: "Folder | None" = None) -> None:
         self.session, self.path, self._parent = session, path, parent
         self.name = session.storage.split(path)[1]
         self.detection_error: Exception | None = None
@@ -62,8 +63,10 @@ class Place:
 
     @property
     def parent(self) -> "Folder":
+        """The folder that holds it. Nothing holds a bucket or the root, so their parents have their own paths."""
         if self._parent is None:
-            self._parent = Folder(self.session, self.session.storage.split(self.path)[0])
+            directory = self.session.storage.split(self.path)[0]
+            self._parent = Folder(self.session, self.path if directory.endswith("://") else directory)
         return self._parent
 
     def _matching(self, formats: Sequence[T]) -> Iterator[T]:
@@ -110,9 +113,6 @@ class File(Place):
 
 
 class Folder(Place):
-    def __init__(self, session: Session, path: str, parent: "Folder | None" = None) -> None:
-        super().__init__(session, path, parent)
-
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """The listing, in order of name. It includes links that lead nowhere, and no single entry can make it fail."""
@@ -148,7 +148,9 @@ class Folder(Place):
             folder = folder.folder(each)
         path = self.session.storage.join(folder.path, name)
         with suppress(NotADirectoryError, KeyError):
-            return File(self.session, path, folder.entries[name], folder, is_expected=is_expected)
+            # A folder is not listed just for this, since some places can be read but not listed.
+            entry = folder.entries[name] if "entries" in vars(folder) else folder._look_for(name)
+            return File(self.session, path, entry, folder, is_expected=is_expected)
         raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
 
     def folder(self, name: str) -> "Folder":
@@ -162,7 +164,7 @@ class Folder(Place):
     @cached_property
     def neighbours(self) -> tuple[list["Folder"], list["Folder"]]:
         """The few earlier and the few later folders of the same numbered series, each list with the nearest first."""
-        if not naming.is_numbered_checkpoint(self.name):
+        if not naming.is_numbered_checkpoint(self.name) or self.parent.path == self.path:
             return [], []
         try:
             series = self.parent.numbered_series.get(naming.series_pattern(self.name), [])
@@ -189,13 +191,22 @@ class Folder(Place):
                 folders.append(folder)
         return folders
 
-    def _look_at(self, name: str) -> Entry:
+    def _look_for(self, name: str) -> Entry:
         try:
             return self.session.storage.stat(self.session.storage.join(self.path, name))
         except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:
-                return Entry(None, is_dir=True)  # listing it gives the error again, and that is reported
-            return _BROKEN_LINK if error.errno in _LEADS_NOWHERE else Entry(0)
+            if error.errno != errno.ELOOP:
+                raise
+            return _BROKEN_LINK
+
+    def _look_at(self, name: str) -> Entry:
+        """The entry for a name that is in the listing. If it cannot be looked at, opening it will report why."""
+        try:
+            return self._look_for(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return _BROKEN_LINK
+        except OSError as error:
+            return Entry(None, is_dir=True) if error.errno == errno.ENAMETOOLONG else Entry(0)
 
 
 def _sort_key(name: str) -> tuple[tuple[int, ...], str]:

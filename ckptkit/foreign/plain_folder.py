@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 from ckptkit.catalog import names as own_names
 from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem
@@ -35,10 +35,11 @@ class PlainFolder(CompositeFolder):
             return True  # so that its check reports the error
         if not naming.is_numbered_checkpoint(self.place.name):
             return False
-        own_numbers = set(naming.counters_in(self.place.name))
-        inner = [name for name in self.place.entries if naming.is_numbered_checkpoint(name)]
-        inner = [name for name in inner if not naming.is_part_of_one(name)]
-        return all(own_numbers.issuperset(naming.counters_in(name)) for name in inner) and bool(self.parts)
+        # The folder's own listing usually settles it, and saves searching a whole run twice.
+        folders = chain([self.place], self.searched_folders())
+        return not any(self._starts_a_series(name) for folder in folders for name in folder.entries) and bool(
+            self.parts
+        )
 
     @property
     def can_be_part(self) -> bool:  # type: ignore[override]
@@ -49,13 +50,13 @@ class PlainFolder(CompositeFolder):
         if self.place.detection_error:
             raise self.place.detection_error
         finding = self.check_parts()
-        if all(naming.model_name(part.format.place.name) for part in self.parts):
+        if all(each.lacks_state for each in self.findings.values()):
             return finding.as_weights_only()
         if finding.is_sound and (
             lacking := Neighbours.of(self.place, bool).lacking(self.place, _RESUME_FILE.fullmatch)
         ):
             return replace(finding, lacks_state=True, note=str(lacking[0]))
-        return replace(finding, lacks_state=all(each.lacks_state for each in self.findings.values()))
+        return finding
 
     def position(self) -> Position:
         recorded = {finding.position for finding in self.findings.values()} - {Position()}
@@ -93,6 +94,13 @@ class PlainFolder(CompositeFolder):
         if not found:
             raise NoCheckpointError(f"there is no checkpoint in {self.place.path}")
         raise several_models(self.place, [part.name for part in found])
+
+    def _starts_a_series(self, name: str) -> bool:
+        """Whether something inside is a numbered checkpoint, and not just a part that repeats the folder's number."""
+        if not naming.is_numbered_checkpoint(name) or naming.is_part_of_one(name):
+            return False
+        is_another = not set(naming.counters_in(name)) <= set(naming.counters_in(self.place.name))
+        return is_another or own_names.parse_slot(name) is not None
 
     def _missing_components(self) -> list[Problem]:
         """The models that a diffusers pipeline lists, and whose folders have a configuration but no weights."""

@@ -23,9 +23,9 @@ def pick_weights(tree: Tree, path: str, key: str | None = None) -> Mapping[Any, 
     if key is None and tree.weights is not None:
         return children_of(tree.weights)
     top = children_of(tree.root) if _is_mapping(tree.root) else {}
-    for candidate in [_entry(tree.root, key)] if key is not None else [top.get(name) for name in USUAL_KEYS]:
-        if _is_state_dict(candidate):
-            return children_of(candidate)
+    candidates = [_entry(tree.root, key)] if key is not None else [top.get(name) for name in USUAL_KEYS]
+    if state_dicts := list(filter(_is_state_dict, candidates)):
+        return children_of(min(state_dicts, key=_has_strays))
     if key is None and _is_bare_state_dict(tree.root):
         return top
     found = f"the keys {abbreviate([repr(name)[:80] for name in top])}" if top else "no dict with entries"
@@ -64,13 +64,18 @@ def _is_state_dict(node: Any) -> bool:
     return sum(map(is_tensor, values)) >= max(1, sum(map(_has_tensors_at_top, values)))
 
 
+def _has_strays(node: Any) -> bool:
+    """Whether a state dict has values that are no tensors, and that its module may not have put there."""
+    others = (key for key, value in children_of(node).items() if not is_tensor(value))
+    return not hasattr(node, "_metadata") and not all(map(is_extra_state, others))
+
+
 def _is_bare_state_dict(root: Any) -> bool:
     """Tell a state dict from a training checkpoint that happens to have a tensor, such as its loss, at the top."""
     if not _is_state_dict(root):
         return False
     items = [(str(key), value) for key, value in children_of(root).items() if not is_extra_state(key)]
-    others = [value for _, value in items if not is_tensor(value)]
-    if not others or hasattr(root, "_metadata") or any("." in key and is_tensor(value) for key, value in items):
+    if not _has_strays(root) or any("." in key and is_tensor(value) for key, value in items):
         return True
     has_array = any(is_tensor(value) and value.shape != () for _, value in items)
     return has_array and not _keys_of_weights(root)

@@ -81,13 +81,14 @@ def _check_structure(data: bytes | bytearray, max_values: float) -> None:
     """Measure the nesting and count the values, a piece at a time, so that a refusal costs little time or memory."""
     depth = values = 0
     for structure in _structure_outside_strings(data):
-        values += len(structure) - structure.count(b"]") - structure.count(b"}")
+        closings = structure.count(b"]") + structure.count(b"}")
+        values += len(structure) - closings
         if values > max_values:
             raise LimitError(f"its JSON has more values than the limit of {max_values:,} for a file like this")
         changes = memoryview(structure.translate(_DEPTH_CHANGE, b",")).cast("b")
         if max(accumulate(changes, initial=depth)) > MAX_NESTING:
             raise FormatError(f"JSON nests deeper than the limit of {MAX_NESTING} levels")
-        depth += sum(changes)
+        depth += len(changes) - 2 * closings
 
 
 def _structure_outside_strings(data: bytes | bytearray) -> Iterator[bytes]:

@@ -25,7 +25,7 @@ def torch_dtype(tensor: LazyTensor) -> torch.dtype:
 
 
 def read_tensor(tensor: LazyTensor, box: Box | None = None) -> Tensor:
-    """The tensor on the CPU, or only the part in `box`. A tensor that is stored in one piece keeps its strides."""
+    """The tensor on the CPU, or only the part in `box`. One that is stored whole and without gaps keeps its strides."""
     box = box or Box.whole(tensor.shape)
     if isinstance(tensor, StoredTensor):
         return _read_stored(tensor, box)
@@ -66,7 +66,9 @@ def _read_stored(tensor: StoredTensor, box: Box) -> Tensor:
     if flat.nbytes and stream.readinto(bytes_of(flat)) != flat.nbytes:
         raise FormatError("cut short while it was being read")
     # Not as_strided, whose result is a view and so cannot be detached or resized in place.
-    return flat.set_(flat.untyped_storage(), 0, box.size, tensor.strides)
+    span = len(flat)
+    result = flat.set_(flat.untyped_storage(), 0, box.size, tensor.strides if span else ())
+    return result.clone() if span > result.numel() else result  # a slice must not keep the gaps between its rows
 
 
 def _read_chunked(tensor: ChunkedTensor, box: Box) -> Tensor:
