@@ -15,7 +15,7 @@ import ckptkit
 from ckptkit.formats import bounded_json
 from tests.foreign_files import save_as_legacy, save_empty_records, save_sharded, save_with_pickle
 from tests.proofs.test_parsers import bounded
-from tests.support import assert_same, command
+from tests.support import assert_same, command, start_python
 
 
 def doubled(value, wrap, times=40):
@@ -69,6 +69,14 @@ def test_input_beyond_a_limit_is_refused(tmp_path, name):
     with bounded():
         code, output, error = command(refusing, path, *[tmp_path / "out"] * (refusing == "export"))
     assert code == 2 and "limit" in output + error
+
+
+def test_export_and_import_refuse_before_they_import_torch(tmp_path):
+    save_empty_records(1_000_001, tmp_path / "model.pt")
+    code = "import sys; sys.modules['torch'] = None; from ckptkit.cli import main; main(sys.argv[1:])"
+    for name in ("export", "import"):
+        process = start_python(code, name, tmp_path / "model.pt", tmp_path / "out", "--json")
+        assert "limit of 1,000,000 records" in process.communicate()[0] and process.returncode == 2
 
 
 def test_load_says_how_to_pass_a_limit(tmp_path):

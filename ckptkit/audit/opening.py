@@ -1,7 +1,7 @@
 """Opening another tool's checkpoint for `inspect`, `export`, `import` and `load_weights`, with its checks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from ckptkit.audit.report import ADVICE
@@ -11,7 +11,7 @@ from ckptkit.catalog import backups
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, FormatError, Problem, abbreviate, warn
 from ckptkit.foreign.interface import Format
 from ckptkit.foreign.open_files import FileChangedError
-from ckptkit.foreign.places import File, Folder, Session
+from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.tree import Tree
 from ckptkit.foreign.weights import pick_weights
 from ckptkit.formats.bounded_json import LimitError
@@ -43,6 +43,20 @@ def select(place: File | Folder, key: str | None = None, *, weights: bool = Fals
     return chosen, key
 
 
+def check_limits(found: Format) -> None:
+    """Raise if a checkpoint is beyond a limit, before a command spends seconds on importing torch.
+
+    What it parses is kept for the full check, which is also the one to report damage.
+    """
+    session = found.place.session
+    was_quick, session.quick = session.quick, True
+    try:
+        with suppress(DamagedInputError), explaining(found):
+            found.check_for_reading()
+    finally:
+        session.quick = was_quick
+
+
 @contextmanager
 def checked(found: Format) -> Iterator[Format]:
     """Check a checkpoint, against its seal too if it has one. Damage found in the block is raised in the same words."""
@@ -64,37 +78,37 @@ def checked_weights(found: Format, key: str | None) -> Iterator[tuple[Tree, Mapp
 
 def use_intact(found: Format, use: Callable[[Format], T]) -> T:
     """`use(found)`. As in `ckptkit.load`, a damaged file gives way to its newest intact backup, with a warning."""
-    session, path, failures = found.place.session, found.place.path, []
+    failures = []
     for candidate in _file_and_backups(found):
         try:
-            result = _use_unchanged(session, candidate, use)
+            result = _use_unchanged(candidate, use)
         except DamagedInputError as error:
             failures.append(error.summary)
-        except FileNotFoundError:
-            if candidate == path:  # a backup may have been rotated away since it was listed
-                raise
         else:
             if failures:
-                warn(f"{'; '.join(failures)}; loaded the earlier version {candidate} instead")
+                warn(f"{'; '.join(failures)}; loaded the earlier version {candidate.place.path} instead")
             return result
     raise DamagedInputError("; ".join(failures))
 
 
-def _file_and_backups(found: Format) -> Iterator[str]:
-    storage = found.place.session.storage
-    yield found.place.path
+def _file_and_backups(found: Format) -> Iterator[Format]:
+    session, path = found.place.session, found.place.path
+    yield found
     if isinstance(found.place, File):
-        yield from backups.newest_first(storage, storage.resolve(found.place.path))
+        for backup in backups.newest_first(session.storage, session.storage.resolve(path)):
+            with suppress(FileNotFoundError):  # a save may have rotated it away since it was listed
+                yield session.place(backup).detect()
 
 
-def _use_unchanged(session: Session, path: str, use: Callable[[Format], T]) -> T:
+def _use_unchanged(found: Format, use: Callable[[Format], T]) -> T:
     """Start again if someone writes into the checkpoint, or replaces it, while it is used."""
+    session, path = found.place.session, found.place.path
     for _ in range(_MAX_READS):
-        found = session.place(path).detect()
         try:
             return use(found)
         except FileChangedError:
             session.files.close()
+            found = session.place(path).detect()
     raise CheckpointError(f"{path} keeps changing while it is read: another process is writing straight into it")
 
 

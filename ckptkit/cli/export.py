@@ -58,28 +58,31 @@ def export(
     Example:
       ckptkit export runs/gpt release/ --best val_loss:min --dtype bfloat16 --max-shard-size 5GB
     """
-    from ckptkit.convert import sources
-    from ckptkit.convert.export import Export, Exported
-    from ckptkit.convert.foreign_source import from_foreign
-
-    def from_checkpoint(record: Record) -> tuple[str, Exported]:
-        record.require_weights()
-        with sources.from_checkpoint(storage, record) as found:
-            return record.path, target.write(found, meter)
-
     system.allow_many_open_files()  # every rank's shards stay open
     storage, path = locate(source, storage_options)
-    target = Export(
-        *locate(destination, storage_options), _DTYPES.get(dtype or "", dtype), max_shard_size, overwrite=force
-    )
     with Meter("Exporting", None) as meter, Scope(storage, meter=meter).session(loading=True) as session:
         place = session.place(path)
         if (own := own_directory(place)) is None:
             common.refuse_choice(path, step, best)
-            with from_foreign(*opening.select(place, key, weights=True)) as found:
-                exported = target.write(found, meter)
+            found, key = opening.select(place, key, weights=True)
+            opening.check_limits(found)
         elif key is not None:
             raise ValueError("--key picks an entry of another tool's checkpoint; ckptkit's own know their weights")
+
+        from ckptkit.convert import sources
+        from ckptkit.convert.export import Export, Exported
+        from ckptkit.convert.foreign_source import from_foreign
+
+        def from_checkpoint(record: Record) -> tuple[str, Exported]:
+            record.require_weights()
+            with sources.from_checkpoint(storage, record) as weights:
+                return record.path, target.write(weights, meter)
+
+        new_dtype = _DTYPES.get(dtype or "", dtype)
+        target = Export(*locate(destination, storage_options), new_dtype, max_shard_size, overwrite=force)
+        if own is None:
+            with from_foreign(found, key) as weights:
+                exported = target.write(weights, meter)
         else:
             path, exported = picking.read_chosen(storage, own, from_checkpoint, step=step, best=best, weights=True)
     if as_json:

@@ -51,10 +51,11 @@ def import_(
     Example:
       ckptkit import last.pt runs/gpt --step 5000 --rename model_state_dict=model --rename opt=optimizer
     """
-    from ckptkit.convert import importing
-    from ckptkit.convert.foreign_state import ForeignState
 
     def save(found: Format) -> tuple[Checkpoint, list[str]]:
+        from ckptkit.convert import importing
+        from ckptkit.convert.foreign_state import ForeignState
+
         with opening.checked(found):
             source = ForeignState(found, trust=trust)
             entries = importing.rearranged(source.entries, dict(each.split("=", 1) for each in renames), drops)
@@ -71,7 +72,8 @@ def import_(
         place = session.place(path)
         if isinstance(place, Folder) and own_directory(place):
             raise ValueError(f"{path} is ckptkit's own already, and needs no import")
-        checkpoint, names = opening.use_intact(opening.select(place)[0], save)
+        opening.check_limits(selected := opening.select(place)[0])
+        checkpoint, names = opening.use_intact(selected, save)
     if as_json:
         common.print_json({"ok": True, **common.checkpoint_as_json(checkpoint), "entries": names})
     else:

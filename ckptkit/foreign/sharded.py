@@ -53,7 +53,7 @@ class ShardIndex(FileFormat):
         problems: list[Problem] = []
         for name, listed in self._tensors_by_shard.items():
             try:
-                self._shards[name] = shard = self._shard(name)
+                self._shards[name] = shard = self._shards.get(name) or self._shard(name)
                 shard.check_for_reading()
                 problems += self._other_save(name, listed, shard)
             except FileNotFoundError:
@@ -78,7 +78,7 @@ class ShardIndex(FileFormat):
 
     @cached_property
     def _shards(self) -> dict[str, Format]:
-        """The shards that `check_for_reading` has passed."""
+        """The shards that `check_for_reading` has opened."""
         return {}
 
     @cached_property

@@ -113,7 +113,7 @@ def _load(reader: Reader, trust: bool) -> Any:
             warnings.simplefilter("ignore", UserWarning)  # about protocols and storages that the caller never chose
             return torch.load(io.BufferedReader(stream), "cpu", weights_only=not trust, mmap=False)
     except MemoryError:
-        raise
+        raise UnsupportedStateError("torch's loader needs more memory than there is for one of the values") from None
     except Exception as error:  # a pickle can raise anything
         if stream.failure:
             raise stream.failure from None
