@@ -1,8 +1,10 @@
 """Checking ckptkit's own directories."""
 
+from collections.abc import Iterable
+
 from ckptkit.audit.report import Item
 from ckptkit.audit.scope import Scope
-from ckptkit.catalog import names
+from ckptkit.catalog import names, shared_copy
 from ckptkit.catalog.choice import VanishedError, read_record
 from ckptkit.catalog.order import Standing, fallback_order, preferred_records, standing_of
 from ckptkit.catalog.records import Committed, Record, Status, inspect
@@ -12,7 +14,7 @@ from ckptkit.errors import DamageError, Problem
 
 
 def verify_run(scope: Scope, run: Run) -> tuple[list[Item], Item | None]:
-    """An item for each checkpoint, oldest first, and the one that a resume would use."""
+    """An item for each shared copy and each checkpoint, oldest first, and the checkpoint that a resume would use."""
     for _ in range(MAX_LISTINGS):
         records = run.records().values()
         found = [verify_checkpoint(scope, record) for record in records]
@@ -23,7 +25,7 @@ def verify_run(scope: Scope, run: Run) -> tuple[list[Item], Item | None]:
     placed = {item.path: item for item in items if item.status != "incomplete"}
     preferred = preferred_records(run, (record for record in reversed(records) if record.path in placed))
     first = next(fallback_order((placed[record.path] for record in preferred), _standing), None)
-    return items, first if first and first.is_sound else None
+    return verify_shared_copies(scope, records) + items, first if first and first.is_sound else None
 
 
 def verify_checkpoint(scope: Scope, record: Record) -> Item | None:
@@ -58,6 +60,23 @@ def verify_checkpoint(scope: Scope, record: Record) -> Item | None:
     return Item(
         record.path, "unchecked" if quick else "ok", checkpoint.step, checkpoint, note=note, can_resume=can_resume
     )
+
+
+def verify_shared_copies(scope: Scope, records: Iterable[Record]) -> list[Item]:
+    """An item for each copy of frozen tensors that these checkpoints share. Its faults are none of theirs."""
+    users = {shared_copy.name_of(record): record for record in records if isinstance(record, Committed)}
+    items = []
+    for user in users.values():
+        if (copy := shared_copy.find(user)) is None:
+            continue
+        item = verify_checkpoint(scope, copy) if copy.has_place or copy.error else None
+        if item is None and not inspect(user.storage, user.path).has_place:
+            continue  # a writer has pruned both
+        item = item or Item(copy.path, "damaged", problems=(Problem(names.MANIFEST, "it is gone"),))
+        need = Problem(scope.storage.split(copy.path)[1], "without these frozen tensors a resume needs the same base")
+        problems, note = (*item.problems, need) if item.problems else (), item.note or "the frozen tensors"
+        items.append(Item(item.path, item.status, problems=problems, note=note, kind="frozen", can_resume=False))
+    return items
 
 
 def _standing(item: Item) -> Standing:

@@ -27,7 +27,7 @@ def copy_files(source: Committed, files: Iterable[FileRecord], storage: Storage,
     if source.manifest.block_size != BLOCK_SIZE:
         raise FormatError(f"{source.path} has blocks of {source.manifest.block_size:,} bytes, which can't be copied")
     for file in files:
-        _copy_file(source, file, storage, directory, meter)
+        copy_file(source, file, storage, extras.path_in(storage, directory, file.name), meter)
 
 
 def is_copy_of(there: Record | None, source: Committed, *, weights_only: bool = False) -> bool:
@@ -111,14 +111,16 @@ def _copy_extras(source: Committed, storage: Storage, directory: str, meter: Met
     with extras.writing(storage, directory, [file.name for file in source.manifest.extras]):
         for file in source.manifest.extras:
             try:
-                _copy_file(source, file, storage, directory, meter)
+                copy_file(source, file, storage, extras.path_in(storage, directory, file.name), meter)
             except DamageError as damage:
                 if not inspect(source.storage, source.path).has_place:
                     raise
                 warn(f"{source.path} is copied without a damaged one of its extras ({damage})")
 
 
-def _copy_file(source: Committed, file: FileRecord, storage: Storage, directory: str, meter: Meter) -> None:
+def copy_file(source: Committed, file: FileRecord, storage: Storage, path: str, meter: Meter) -> None:
+    """Copy one of a checkpoint's files. Damage raises before the copy appears."""
+
     def copy_block(index: int, buffer: memoryview) -> None:
         block = checked.read_block(index, buffer)
         writer.write_block(index * BLOCK_SIZE, block)
@@ -126,7 +128,7 @@ def _copy_file(source: Committed, file: FileRecord, storage: Storage, directory:
 
     with (
         open_file(source, file) as checked,
-        storage.create(extras.path_in(storage, directory, file.name), file.size) as writer,
+        storage.create(path, file.size) as writer,
     ):
         # A sequential writer takes one thread. Any other is kept as busy as the slower side needs.
         threads = writer.threads if writer.threads == 1 else max(writer.threads, min(checked.threads, _MOST_THREADS))

@@ -20,7 +20,7 @@ from ckptkit.storage import locate
 @click.argument("source", metavar="SRC")
 @click.argument("destination", metavar="DEST")
 @click.option("--step", type=click.IntRange(0), help="Only this checkpoint of the run.")
-@picking.best_option
+@common.best_option
 @click.option("--weights-only", is_flag=True, help="Leave out all but the weights and the extras.")
 @json_option
 @storage_option

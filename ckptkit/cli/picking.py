@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import click
-
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.records import Committed, Record, inspect, is_usable
 from ckptkit.catalog.rules import Best, best_of
@@ -13,14 +11,6 @@ from ckptkit.errors import NoCheckpointError, abbreviate, warn
 from ckptkit.storage import Storage
 
 T = TypeVar("T")
-
-best_option = click.option(
-    "--best",
-    is_flag=False,
-    flag_value="",
-    metavar="[METRIC[:min|max]]",
-    help="The run's best checkpoint; without a metric, by the run's own Best rule.",
-)
 
 
 def parse_best(text: str, *, weights_only: bool = False) -> Best:

@@ -3,17 +3,24 @@
 import errno
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ckptkit.catalog import commit
-from ckptkit.catalog.run import is_checkpoint_directory
+from ckptkit.audit import Scope
+from ckptkit.audit.ownership import is_own_checkpoint
+from ckptkit.catalog import commit, extras
+from ckptkit.catalog.copying import copy_file
+from ckptkit.catalog.records import Committed
+from ckptkit.convert.confirming import confirm_readable
 from ckptkit.convert.sources import Stored, Weights
-from ckptkit.errors import UnsupportedStateError, abbreviate, warn
+from ckptkit.errors import DamageError, UnsupportedStateError, abbreviate, warn
+from ckptkit.foreign.naming import SHARD
+from ckptkit.foreign.places import Folder
 from ckptkit.formats import safetensors, weight_index
+from ckptkit.formats.manifest import EXTRAS, FileRecord
 from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
 from ckptkit.storage.streams import write_stream
@@ -28,10 +35,14 @@ class Exported:
     files: list[str]
     tensors: int
     size: int
+    extras: list[str]
 
 
 class Export:
-    """`destination` is a .safetensors file, or a directory for model.safetensors. Making one checks that it is free."""
+    """One export to `destination`, which is a .safetensors file or a directory that gets model.safetensors.
+
+    Without `overwrite`, the constructor raises FileExistsError if an earlier export is there.
+    """
 
     def __init__(
         self, storage: Storage, destination: str, dtype: str | None, max_shard_size: int | None, *, overwrite: bool
@@ -39,6 +50,7 @@ class Export:
         self._storage, self._max_shard_size = storage, max_shard_size or math.inf
         self._dtype: torch.dtype | None = getattr(torch, dtype) if dtype else None
         self._directory, self._stem = destination, "model"
+        self._takes_extras, self._overwrite = not destination.endswith(_SUFFIX), overwrite
         if destination.endswith(_SUFFIX):
             self._directory, name = storage.split(destination)
             self._stem = name.removesuffix(_SUFFIX)
@@ -57,7 +69,12 @@ class Export:
         if not first_names:
             raise UnsupportedStateError("there is no tensor to export")
         if odd := [name for each, name in first_names.items() if self._dtype_of(each) not in DTYPE_NAMES]:
-            raise UnsupportedStateError(f"safetensors has no type for {abbreviate(odd, 3)}: convert them with --dtype")
+            advice = ": convert them with --dtype" if _can_convert(weights.tensors[odd[0]].dtype) else ""
+            raise UnsupportedStateError(
+                f"{abbreviate(odd, 3)} cannot be exported as {weights.tensors[odd[0]].dtype}{advice}"
+            )
+        if reserved := {safetensors.METADATA_KEY}.intersection(first_names.values()) | {"format"}.intersection(ties):
+            raise UnsupportedStateError(f"safetensors reserves the name {reserved.pop()!r} for its own use")
         sizes = {name: math.prod(each.shape) * self._dtype_of(each).itemsize for each, name in first_names.items()}
         groups = list(_in_groups(sizes, self._max_shard_size))
         parts = [f"-{number:05d}-of-{len(groups):05d}" for number in range(1, len(groups) + 1)]
@@ -65,12 +82,14 @@ class Export:
             f"{self._stem}{part * (len(groups) > 1)}{_SUFFIX}": group for part, group in zip(parts, groups, strict=True)
         }
 
+        extra_files = self._extras_of(weights.checkpoint)
         meter.expect(sum(sizes.values()))
         storage.make_dir(self._directory)
         storage.remove_abandoned(self._directory)
         with ExitStack() as unpublished:  # none appears until all are written
             for name, group in files.items():
-                own_ties = {alias: kept for alias, kept in ties.items() if kept in group}
+                members = set(group)
+                own_ties = {alias: kept for alias, kept in ties.items() if kept in members}
                 self._write_file(
                     unpublished.enter_context(storage.create(self._path(name))), weights, group, own_ties, meter
                 )
@@ -85,10 +104,40 @@ class Export:
             written.append(self._index)
         for name in set(earlier).difference(written):
             storage.remove(self._path(name))
+        laid = [
+            name
+            for name, file in extra_files.items()
+            if weights.checkpoint and self._lay(weights.checkpoint, file, name)
+        ]
         commit.sync_ancestors(storage, self._path(written[0]))
+        for message in weights.warnings:
+            warn(message)
         if weights.left_out:
             warn(f"these are not tensors, and were left out: {abbreviate(weights.left_out)}")
-        return Exported(list(map(self._path, written)), len(sizes), sum(sizes.values()))
+        return Exported(list(map(self._path, written)), len(sizes), sum(sizes.values()), laid)
+
+    def _extras_of(self, checkpoint: Committed | None) -> dict[str, FileRecord]:
+        """The extras to lay beside the weights, by their new paths. One that has the weights' name gives way."""
+        files = checkpoint.manifest.extras if checkpoint and self._takes_extras else ()
+        by_name = {name: file for file in files if not self._is_weights_file(name := file.name.removeprefix(EXTRAS))}
+        for path in (
+            () if self._overwrite else (extras.path_in(self._storage, self._directory, name) for name in by_name)
+        ):
+            with suppress(FileNotFoundError):
+                self._storage.stat(path)
+                raise FileExistsError(errno.EEXIST, "It exists; --force replaces it", path)
+        return by_name
+
+    def _lay(self, checkpoint: Committed, file: FileRecord, name: str) -> bool:
+        path = extras.path_in(self._storage, self._directory, name)
+        try:
+            self._storage.make_dir(self._storage.split(path)[0])
+            copy_file(checkpoint, file, self._storage, path, Meter())
+        except DamageError as damage:
+            warn(f"{name} is left out, since the extras of {checkpoint.path} are damaged ({damage})")
+            return False
+        commit.sync_ancestors(self._storage, path)
+        return True
 
     def _write_file(
         self, writer: Writer, weights: Weights, names: list[str], ties: dict[str, str], meter: Meter
@@ -103,6 +152,7 @@ class Export:
                 for name in batch:
                     for piece in self._converted(name, tensors.pop(), self._dtype_of(stored[name])):
                         meter.advance(stream.write(bytes_of(piece)))
+        confirm_readable(writer, opening, header)
 
     @staticmethod
     def _converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -110,13 +160,13 @@ class Export:
         for piece in tensor.reshape(-1).split(BLOCK_SIZE // 8) if tensor.numel() else ():
             converted = piece.to(dtype, copy=piece.stride(0) != 1, memory_format=torch.contiguous_format)
             if dtype != tensor.dtype and converted.isinf().any():
-                has_overflowed |= bool((converted.isinf() & ~piece.isinf()).any())
+                has_overflowed |= bool((converted.isinf() & ~piece.double().isinf()).any())
             yield converted
         if has_overflowed:
             warn(f"{name} has values beyond the range of {dtype}, which became infinite")
 
     def _dtype_of(self, stored: Stored) -> torch.dtype:
-        return self._dtype if self._dtype and stored.dtype.is_floating_point else stored.dtype
+        return self._dtype if self._dtype and _can_convert(stored.dtype) else stored.dtype
 
     def _path(self, name: str) -> str:
         return self._storage.join(self._directory, name)
@@ -124,21 +174,28 @@ class Export:
     def _existing(self) -> list[str]:
         """The files of an earlier export under this name, in one piece or in any number of shards."""
         try:
-            names = self._storage.names(self._directory)
+            with Scope(self._storage).session() as session:
+                folder = Folder(session, self._directory)
+                names, is_checkpoint = folder.entries, is_own_checkpoint(folder)
         except FileNotFoundError:
             return []
-        if is_checkpoint_directory(self._storage, self._directory):
+        if is_checkpoint:
             raise ValueError(f"{self._directory} is a checkpoint's own directory: export to another")
-        shards = [each[0] for each in map(weight_index.SHARD.fullmatch, names) if each and each["stem"] == self._stem]
-        return sorted(
-            name
-            for name in names
-            if name in (self._stem + _SUFFIX, self._index) or (name in shards and name.endswith(_SUFFIX))
-        )
+        return sorted(filter(self._is_weights_file, names))
+
+    def _is_weights_file(self, name: str) -> bool:
+        shard = SHARD.fullmatch(name)
+        is_shard = shard is not None and (shard["stem"], shard["suffix"]) == (self._stem, _SUFFIX)
+        return is_shard or name in (self._stem + _SUFFIX, self._index)
+
+
+def _can_convert(dtype: torch.dtype) -> bool:
+    """Whether --dtype applies. torch cannot convert the dtypes that pack two numbers into a byte."""
+    return dtype.is_floating_point and not str(dtype).endswith("_x2")
 
 
 def _in_groups(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
-    """In order. One that is larger than the limit gets a group of its own."""
+    """The names in order, in groups whose sizes stay within the limit. A larger one gets a group of its own."""
     group, total = list[str](), 0
     for name, size in sizes.items():
         if group and total + size > limit:

@@ -2,40 +2,44 @@
 
 from collections.abc import Iterable
 
-from ckptkit.audit.report import Item
+from ckptkit.catalog.order import Standing, fallback_order
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
+from ckptkit.foreign.findings import Finding
 
 
-def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
-    """As in a restore, only damage and NaN are passed over, loudly, and only an empty directory is a first run."""
+def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
+    """The path of the first checkpoint that can be resumed from, or None if there is no checkpoint at all.
+
+    As in a restore, it warns of each one that it passes over for damage or NaN, and raises if none is left.
+    """
     skipped: list[str] = []
-    with_nan: list[Item] = []
-    has_weights_only = False
-    for item in newest_first:
-        if item.status == "unreadable":
-            raise CheckpointError(f"cannot check {item.path}: {item.note}")
-        if not item.is_sound:
+    seen: set[Standing] = set()
+
+    def judge(item: Finding) -> Standing:
+        seen.add(standing := _standing_of(item))
+        if standing is Standing.DAMAGED:
             skipped.append(f"{item.path} is damaged ({DamageError(*item.problems)})")
-        elif item.can_resume:
-            return _announce(item, skipped)
-        elif item.note.endswith("NaN") and "weights only" not in item.note:
-            with_nan.append(item)
+        elif standing is Standing.HAS_NAN:
             skipped.append(f"{item.path} has NaN in its weights")
-        else:
-            has_weights_only = True
-    if with_nan:
-        return _announce(with_nan[0], skipped)
+        return standing
+
+    for chosen in fallback_order(newest_first, judge):
+        if chosen.status == "unreadable":
+            raise CheckpointError(f"cannot check {chosen.path}: {chosen.note}")
+        for reason in skipped:
+            warn(f"{reason}; using {chosen.path}")
+        return chosen.path
     if skipped:
         raise CorruptCheckpointError(
             f"{directory} has no intact checkpoint to resume from: {abbreviate(skipped, 5, '; ')}. "
             "To start afresh, remove them or use another directory."
         )
-    if has_weights_only:
+    if Standing.WEIGHTS_ONLY in seen:
         raise NoCheckpointError(f"{directory} holds only weights, and a run cannot resume from those")
     return None
 
 
-def _announce(chosen: Item, skipped: list[str]) -> str:
-    for reason in skipped:
-        warn(f"{reason}; using {chosen.path}")
-    return chosen.path
+def _standing_of(item: Finding) -> Standing:
+    if not item.is_sound:
+        return Standing.UNREADABLE if item.status == "unreadable" else Standing.DAMAGED
+    return Standing.WEIGHTS_ONLY if item.lacks_state else Standing.GOOD if item.can_resume else Standing.HAS_NAN

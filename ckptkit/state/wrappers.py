@@ -1,12 +1,15 @@
 """A module's keys as they would be without DataParallel, DDP, compile and activation checkpointing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from torch import nn
 
 from ckptkit import torch_private
 from ckptkit.libraries import loaded_class
 from ckptkit.torch_private import child_modules, own_parameters
+
+T = TypeVar("T")
 
 _WRAPPERS = (
     ("torch.nn.parallel", "DataParallel", "module"),
@@ -29,6 +32,14 @@ def guess_plain_keys(keys: list[str]) -> dict[str, str]:
         plain = [parts[1:] for parts in plain]
     guessed = list(map(".".join, plain))
     return dict(zip(keys, guessed if len(set(guessed)) == len(keys) else keys, strict=True))
+
+
+def without_average(state: Mapping[Any, T], child: str | None = None) -> Mapping[Any, T]:
+    """The keys of the model that an averaging wrapper holds as `child`. torch's wrapper is known by its counter."""
+    prefix = f"{child or 'module'}."
+    inner = {key[len(prefix) :]: value for key, value in state.items() if str(key).startswith(prefix)}
+    is_torchs = "n_averaged" in state and len(inner) == len(state) - 1
+    return inner if inner and (child or is_torchs) else state
 
 
 class Unwrapped:
