@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import torch
 
-from ckptkit import foreign
+from ckptkit import foreign, sandbox
 from ckptkit.audit.report import ADVICE
 from ckptkit.catalog import backups as backup_files
 from ckptkit.catalog.rules import whole_number
@@ -61,7 +61,8 @@ def save(
     if isinstance(f, str | os.PathLike):
         storage, path = locate(f, storage_options)
         if storage.is_remote or _is_replaceable(storage, path):
-            _replace(storage, storage.resolve(path), serialize, backups)
+            place, location = drill.place_to_save(storage, path) if (drill := sandbox.current()) else (storage, path)
+            _replace(place, place.resolve(location), serialize, backups)
             if path.endswith(".safetensors"):
                 warn(f"{path} is a torch file, and torch.load will take it for safetensors: use another ending")
             return
@@ -92,6 +93,8 @@ def load(
         check_stream = partial(_check_file, LocalStorage(), compare_checksums=check)
         return _load_file_object(f, check_stream, lambda file: torch.load(file, map_location, mmap=mmap, **options))
     storage, path = locate(f, storage_options)
+    if (drill := sandbox.current()) is not None:
+        storage, path = drill.place_to_load(storage, path)
     check_file = partial(_check_file, storage, compare_checksums=check)
     return _load_or_fall_back(storage, path, check_file, map_location, mmap, options)
 

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
-from ckptkit import pinning
+from ckptkit import pinning, sandbox
 from ckptkit.access import RunAccess
 from ckptkit.catalog.places import require_apart
 from ckptkit.catalog.pruning import DEFAULT_RULE
@@ -18,11 +18,13 @@ from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import CheckpointError, abbreviate, warn
 from ckptkit.holdings import Holdings
+from ckptkit.loop.drill import DrillLoop
 from ckptkit.loop.schedule import Clock, Deadline, Interval, Schedule
 from ckptkit.loop.steps import Body, Loop, LoopSettings, Steps
 from ckptkit.mirror.link import MirrorLink
 from ckptkit.mirror.place import AS_THE_MANAGER, Mirror
 from ckptkit.ranks import Ranks
+from ckptkit.restore.drill import DrillRestorer
 from ckptkit.restore.protocol import Options
 from ckptkit.restore.restorer import Restorer
 from ckptkit.restore.wanted import Which
@@ -31,7 +33,7 @@ from ckptkit.saving.extras import WriteExtras
 from ckptkit.saving.saver import Saver
 from ckptkit.state.capture import check_state
 from ckptkit.state.decode import MapLocation
-from ckptkit.storage import PathLike, StorageOptions, locate
+from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 from ckptkit.storage.urls import LONGEST_OUTAGE
 
 _ADVICE_IN_STEPS = "To go on with the parts that match, call restore(state, strict=False) before steps()."
@@ -71,19 +73,23 @@ class CheckpointManager:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
         if not isinstance(progress, bool | None):
             raise TypeError(f"progress must be True, False or None, not {progress!r}")
-        find = partial(locate, options=storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE))
-        ranks, self._run = Ranks(group, timeout), Run(*find(directory))
-        writer = RunWriter(self._run, () if keep is DEFAULT_RULE else as_rules(keep))
-        link = None
+        self._sandbox = sandbox.current()
+        find = partial(_locate, options=storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE))
+        ranks, run, second = Ranks(group, timeout), Run(*find(directory)), None
         if mirror is not None:
             mirror = mirror if isinstance(mirror, Mirror) else Mirror(mirror)
             options = storage_options if mirror.storage_options is None else mirror.storage_options
-            require_apart(self._run, second := Run(*find(mirror.directory, options=options)))
+            require_apart(run, second := Run(*find(mirror.directory, options=options)))
+        self._run = run if self._sandbox is None else self._sandbox.stand_in(run)
+        writer, link = RunWriter(self._run, () if keep is DEFAULT_RULE else as_rules(keep)), None
+        if isinstance(mirror, Mirror) and second is not None and self._sandbox is None:
             rules = writer.pruner.given if mirror.keep is AS_THE_MANAGER else as_rules(mirror.keep)
             link = MirrorLink(writer, RunWriter(second, rules), ranks)
         self._access = RunAccess(writer, ranks, Holdings(weights), weights, progress, link)
         self._saver = Saver(self._access, info, extras)
-        self._restorer = Restorer(self._access, find)
+        self._restorer = (
+            Restorer(self._access, find) if self._sandbox is None else DrillRestorer(self._access, find, run, second)
+        )
         self._clock: Clock = time.monotonic
         # Weakly, so that leaving the `for` statement ends the loop and puts the signal handlers back.
         self._steps: Callable[[], Steps | None] = lambda: None
@@ -143,7 +149,10 @@ class CheckpointManager:
         check_state(state)
         clock, total = self._clock, whole_number(total, "total", 0)
         settings = LoopSettings(total, Schedule(every, clock), Deadline(until, clock), background, clock)
-        iterator = Steps(Loop(state, settings, self._access, self._saver, restore), on_start)
+        new_loop: Callable[..., Loop] = Loop
+        if self._sandbox is not None and isinstance(restorer := self._restorer, DrillRestorer):
+            new_loop = partial(DrillLoop, self._sandbox, lambda: restorer.longest_restore)
+        iterator = Steps(new_loop(state, settings, self._access, self._saver, restore), on_start)
         reference = weakref.ref(iterator)
         return iterator
 
@@ -227,7 +236,8 @@ class CheckpointManager:
             self.request_save()
             loop.body.pins = True
             return
-        pinning.pin(self._access, self._records(), step)
+        if self._sandbox is None:
+            pinning.pin(self._access, self._records(), step)
 
     def unpin(self, step: int | Checkpoint) -> None:
         """Let the rules decide on a checkpoint again, from the next save on."""
@@ -235,7 +245,8 @@ class CheckpointManager:
         if loop is not None and loop.body is not None and loop.body.pins and step == loop.step:
             loop.body.pins = False
             return
-        pinning.unpin(self._access, self._records(), step)
+        if self._sandbox is None:
+            pinning.unpin(self._access, self._records(), step)
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure unless its future already has."""
@@ -265,7 +276,8 @@ class CheckpointManager:
     def _records(self) -> list[Record]:
         self.wait()
         if (mirror := self._access.mirror) is None:
-            return list(self._run.records().values())
+            real = self._restorer.real_records() if isinstance(self._restorer, DrillRestorer) else []
+            return [*real, *self._run.records().values()]
         return mirror.both(must_answer=not self._access.writer.has_saved).in_order()
 
     def _body(self, otherwise: str) -> Body:
@@ -273,3 +285,8 @@ class CheckpointManager:
         if loop is None or loop.body is None:
             raise CheckpointError(otherwise)
         return loop.body
+
+
+def _locate(path: PathLike, **options: Any) -> tuple[Storage, str]:
+    storage, location = locate(path, **options)
+    return storage if sandbox.current() is None else sandbox.read_only(storage), location

@@ -59,6 +59,10 @@ def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._buffers
 
 
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
 def module_loaders(module: nn.Module) -> Iterator[Callable[..., Any]]:
     """The functions that see a state dict's tensors when this module loads it, apart from nn.Module's own."""
     loader = getattr(module._load_from_state_dict, "__func__", module._load_from_state_dict)

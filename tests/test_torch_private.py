@@ -27,6 +27,8 @@ def test_tensors_modules_and_optimizers():
     assert [each.numel() for each in torch_private.sparse_parts(tensor.to_sparse())] == [4, 4]
     assert list(torch_private.child_modules(nn.Sequential(layer))) == ["0"]
     assert "weight" in torch_private.own_parameters(layer) and "running_mean" in torch_private.own_buffers(layer)
+    layer.register_buffer("cache", tensor, persistent=False)
+    assert torch_private.non_persistent_buffers(layer) == {"cache"}
     layer.register_load_state_dict_pre_hook(print)
     assert list(torch_private.module_loaders(layer))[1:] == [print] and not list(
         torch_private.module_loaders(nn.ReLU())

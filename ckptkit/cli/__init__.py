@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ckptkit._version import VERSION
-from ckptkit.cli import copy, export, import_, inspect, ls, pin, prune, seal, verify
+from ckptkit.cli import copy, diff, drill, export, import_, inspect, ls, pin, prune, seal, verify
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, complain, describe, print_json
 from ckptkit.errors import CorruptCheckpointError
 
@@ -47,7 +47,7 @@ def _discard_output() -> None:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="ckptkit")
 def main() -> None:
-    """Check, list and convert PyTorch checkpoints. A path may be a URL such as s3://bucket/run.
+    """Check, compare, copy and convert PyTorch checkpoints. A path may be a URL such as s3://bucket/run.
 
     \b
     Example:
@@ -55,7 +55,7 @@ def main() -> None:
     """
 
 
-_LOOKING = (verify.verify, ls.ls, inspect.inspect)
+_LOOKING = (verify.verify, ls.ls, inspect.inspect, diff.diff, drill.drill)
 _WRITING = (seal.seal, export.export, import_.import_, prune.prune, copy.copy, pin.pin)
 for _command in _LOOKING + _WRITING:
     main.add_command(_command)

@@ -1,6 +1,7 @@
 """What the commands share: options, exit statuses, and printing text that came from files."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -85,6 +86,11 @@ def describe(error: Exception) -> str:
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def json_number(value: Any) -> Any:
+    """The value, but as text if it is NaN or infinite."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_table(rows: Sequence[Sequence[str]], *, status_column: int | None = None, right: Sequence[int] = ()) -> None:

@@ -7,21 +7,17 @@ import click
 from ckptkit.audit import Scope, opening
 from ckptkit.audit.outlines import outline_checkpoint
 from ckptkit.audit.ownership import own_directory
-from ckptkit.catalog.records import Committed, is_usable
-from ckptkit.catalog.run import Run
+from ckptkit.catalog.records import Committed
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import best_option, json_option, printable, storage_option
 from ckptkit.foreign.outline import Row
 from ckptkit.foreign.places import Folder
 from ckptkit.progress import size_text
-from ckptkit.storage import Storage, locate
+from ckptkit.storage import locate
 
 _LONGEST_VALUE = 100
 _LONGEST_NAME = 1000
 _WIDEST_NAME = 64
-
-_Outline = tuple[str, list[Row], dict[str, Any]]
-"""The path of a checkpoint, its rows and its info."""
 
 
 @click.command(short_help="Show what a checkpoint or file holds.")
@@ -44,7 +40,7 @@ def inspect(
     with Scope(storage, quick=True).session() as session:
         place = session.place(path)
         if isinstance(place, Folder) and own_directory(place):
-            path, rows, info = _outline_own(storage, path, step, best)
+            path, rows, info = picking.read_for_showing(storage, path, _outline_own, step=step, best=best)
         else:
             common.refuse_choice(path, step, best)
             with opening.checked(opening.select(place)[0]) as found:
@@ -63,13 +59,8 @@ def inspect(
         common.print_table([(f"  {key}", _summary(Row((), "value", value=value))) for key, value in info.items()])
 
 
-def _outline_own(storage: Storage, path: str, step: int | None, best: str | None) -> _Outline:
-    def outline(record: Committed) -> _Outline:
-        return record.path, outline_checkpoint(record), dict(record.checkpoint.info)
-
-    records = Run(storage, path).records().values()
-    has_full = any(is_usable(record) and not record.checkpoint.weights_only for record in records)
-    return picking.read_chosen(storage, path, outline, step=step, best=best, weights=not has_full)
+def _outline_own(record: Committed) -> tuple[str, list[Row], dict[str, Any]]:
+    return record.path, outline_checkpoint(record), dict(record.checkpoint.info)
 
 
 def _summary(row: Row) -> str:

@@ -56,6 +56,15 @@ def read_chosen(
     return choice.contents
 
 
+def read_for_showing(
+    storage: Storage, path: str, read: Callable[[Committed], T], *, step: int | None = None, best: str | None = None
+) -> T:
+    """`read_chosen`, which takes a weights-only checkpoint only if the run has no other kind."""
+    records = Run(storage, path).records().values()
+    has_full = any(is_usable(record) and not record.checkpoint.weights_only for record in records)
+    return read_chosen(storage, path, read, step=step, best=best, weights=not has_full)
+
+
 def _best_path(run: Run, best: str) -> str:
     records = run.records().values()
     rules = [rule for rule in recorded_rules(records) if best in ("", rule.metric)]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ckptkit import dropin
+from ckptkit import dropin, sandbox
 from ckptkit.audit import Scope, series
 from ckptkit.catalog import commit
 from ckptkit.foreign import parts
@@ -32,6 +32,7 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
     """A plugin that saves with `ckptkit.save` and loads with `ckptkit.load`. Its files are ordinary checkpoints."""
 
     def __init__(self, *, storage_options: StorageOptions = None) -> None:
+        sandbox.refuse_framework("Lightning's checkpoint plugin")
         super().__init__()
         self._storage_options = storage_options
 

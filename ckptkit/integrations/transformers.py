@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ckptkit import sandbox
 from ckptkit.audit import Scope, seals
 from ckptkit.catalog import commit, names, retention
 from ckptkit.catalog.names import Slot
@@ -39,6 +40,7 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
     """
 
     def __init__(self, *, keep: Rule | Iterable[Rule] | None = _FROM_THE_LIMIT) -> None:
+        sandbox.refuse_framework("Hugging Face's Trainer")
         self._follows_limit = keep is _FROM_THE_LIMIT
         self._rules = None if self._follows_limit else as_rules(keep)
         self._limit: int | None = None

@@ -136,9 +136,12 @@ class Restorer:
             warn(message)
         return loaded
 
+    def _resolve(self, which: Which) -> Wanted:
+        return resolve(which, self._access.writer.run, self._mirror_run, self._locate)
+
     def _agree_on(self, call: Collective, which: Which) -> tuple[Wanted, int]:
         """What all ranks are to read, and how many of them share this rank's machine."""
-        wanted = resolve(which, self._access.writer.run, self._mirror_run, self._locate)
+        wanted = self._resolve(which)
         reports = call.gather([str(wanted), socket.gethostname()])
         call.require_same("what to read", [request for request, _ in reports])
         crowding = Counter(host for _, host in reports)

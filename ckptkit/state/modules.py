@@ -20,7 +20,7 @@ from ckptkit.state.wrappers import Unwrapped
 from ckptkit.tensors.memory import has_plain_storage
 
 # torch's, timm's and ema-pytorch's averaging wrappers, and the child in which they keep the model.
-_AVERAGING_CLASS = re.compile("EMA|Ema(?![a-z])")
+AVERAGING_CLASS = re.compile("EMA|Ema(?![a-z])")
 _AVERAGED_CHILDREN = ("module", "ema_model", "ema")
 
 
@@ -64,7 +64,7 @@ def encode_module(
 def about_module(module: nn.Module) -> dict[str, Any]:
     """What a reader needs to know of a module beside its state."""
     inner = Unwrapped(module).inner
-    is_average = isinstance(inner, AveragedModel) or _AVERAGING_CLASS.search(type(inner).__name__)
+    is_average = isinstance(inner, AveragedModel) or AVERAGING_CLASS.search(type(inner).__name__)
     children = torch_private.child_modules(inner)
     child = next((name for name in _AVERAGED_CHILDREN if is_average and name in children), None)
     return {"kind": "module"} | ({"averages": child} if child else {})

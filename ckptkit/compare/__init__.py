@@ -1,0 +1,1 @@
+"""Comparing two checkpoints of any kind, a few tensors at a time."""

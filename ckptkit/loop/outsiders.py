@@ -1,0 +1,168 @@
+"""During a drill: the live objects that are not in the state, and how they change while the script trains."""
+
+import gc
+import inspect
+import random
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+from ckptkit import torch_private
+from ckptkit.state import rng
+from ckptkit.state.modules import AVERAGING_CLASS
+from ckptkit.state.walk import SCALARS, children, is_stateful, leaves
+from ckptkit.tensors import fingerprints
+from ckptkit.tensors.memory import has_plain_storage
+from ckptkit.tensors.sharded import is_dtensor
+
+_KINDS = (nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau, torch.amp.GradScaler)
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_IGNORED_ATTRIBUTES = ("_step_count",)
+"""It starts again in a scheduler that was rightly rebuilt with `last_epoch`."""
+_DEEPEST = 6
+
+
+@dataclass
+class _Outsider:
+    reference: "weakref.ref[Any]"
+    label: str
+    digests: dict[str, str] = field(default_factory=dict)
+    """By the moment at which each was taken."""
+
+
+class Outsiders:
+    """Modules, optimizers, schedulers, scalers and averages. One that is restored some other way does no harm, which
+    the drill sees from its being the same in the resumed run."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._found: dict[int, _Outsider] = {}
+
+    def look(self, moment: str) -> None:
+        """Find the objects, and take a digest of each."""
+        inside = [leaf for _, leaf in leaves(self._state)]
+        modules = [each for leaf in inside if isinstance(leaf, nn.Module) for each in leaf.modules()]
+        saved = {
+            id(each) for each in (*inside, *modules, *(tensor for each in modules for tensor in _own_tensors(each)))
+        }
+        gc.collect()
+        # By type, since isinstance would ask every object of the process for its `__class__`.
+        live = [each for each in gc.get_objects() if _is_watched(type(each)) and id(each) not in saved]
+        nested = {id(child) for each in live if isinstance(each, nn.Module) for child in _children_of(each)}
+        names = {id(value): name for name, value in _variables().items()}
+        for each in live:
+            if id(each) not in nested and (digest := _digest(each, saved)):
+                known = self._found.get(id(each))
+                if known is None or known.reference() is not each:
+                    known = self._found[id(each)] = _Outsider(weakref.ref(each), _label(each, names))
+                known.digests[moment] = digest
+
+    def report(self) -> dict[str, Any]:
+        """The objects that are still alive, and what the script's own variables hold, as hints."""
+        variables, held = _variables(), _held_by(self._state)
+        outside = {name: value for name, value in variables.items() if id(value) not in held}
+        alive = {key: each for key, each in self._found.items() if each.reference() is not None}
+        return {
+            "objects": [[each.label, each.digests, key in held] for key, each in alive.items()],
+            "counters": {name: value for name, value in variables.items() if type(value) is int and abs(value) < 2**63},
+            "generators": {
+                name: _digest_of_generator(value) for name, value in outside.items() if type(value) in _GENERATORS
+            },
+            "loaders": [name for name, value in outside.items() if issubclass(type(value), DataLoader)],
+        }
+
+
+def _held_by(state: Mapping[str, Any]) -> set[int]:
+    """The ids of the state's objects, and of those that they refer to and may well save."""
+    held: set[int] = set()
+    level = [leaf for _, leaf in leaves(state)]
+    for _ in range(_DEEPEST):
+        level = list({id(each): each for each in level if id(each) not in held}.values())
+        held.update(map(id, level))
+        level = [leaf for each in level if is_stateful(each) for _, leaf in leaves(getattr(each, "__dict__", {}))]
+    return held
+
+
+def _is_watched(kind: type) -> bool:
+    return issubclass(kind, _KINDS) or bool(AVERAGING_CLASS.search(kind.__name__) and kind.__weakrefoffset__)
+
+
+def _children_of(module: nn.Module) -> list[nn.Module]:
+    with suppress(AttributeError):  # one whose constructor failed
+        return list(module.children())
+    return []
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _digest(value: Any, saved: set[int]) -> str | None:
+    """None if the state has all of it. No `state_dict()` is called, since that may involve every rank."""
+    try:
+        if isinstance(value, nn.Module):
+            tensors = (each for module in value.modules() for each in _persistent_tensors(module))
+            contents: Any = [each for each in tensors if id(each) not in saved]
+        elif isinstance(value, Optimizer):
+            groups = [{key: each for key, each in group.items() if key != "params"} for group in value.param_groups]
+            contents = [groups, [value.state.get(each) for group in value.param_groups for each in group["params"]]]
+        else:
+            contents = {name: each for name, each in vars(value).items() if name not in _IGNORED_ATTRIBUTES}
+    except (AttributeError, TypeError):  # half built
+        return None
+    parts = list(_parts(contents, 0))
+    tensors_by_index = {str(index): each for index, each in enumerate(parts) if isinstance(each, Tensor)}
+    texts = [*fingerprints.checksums(tensors_by_index).values(), *(each for each in parts if isinstance(each, str))]
+    return xxhash.xxh3_64_hexdigest(" ".join(texts).encode(errors="replace")) if texts else None
+
+
+def _persistent_tensors(module: nn.Module) -> Iterator[Tensor]:
+    yield from module.parameters(recurse=False)
+    transient = torch_private.non_persistent_buffers(module)
+    yield from (each for name, each in module.named_buffers(recurse=False) if name not in transient)
+
+
+def _parts(value: Any, depth: int) -> Iterator[Tensor | str]:
+    if isinstance(value, Tensor):
+        local = torch_private.local_tensor(value) if is_dtensor(value) else value
+        if not is_lazy(local) and has_plain_storage(local):
+            yield local.detach()
+    elif type(value) in SCALARS:
+        yield repr(value)
+    elif depth < _DEEPEST and not is_stateful(value):
+        for child in (children(value) or {}).values():
+            yield from _parts(child, depth + 1)
+
+
+def _digest_of_generator(generator: Any) -> str:
+    state = rng.state_of(generator)
+    parts = (each.numpy() if isinstance(each, Tensor) else each for _, each in leaves(state))
+    arrays = [each.tobytes() for each in parts if isinstance(each, np.ndarray)]
+    return xxhash.xxh3_64_hexdigest(b"".join([repr(state).encode(), *arrays]))
+
+
+def _variables() -> dict[str, Any]:
+    """The variables of the script's own frames, by name."""
+    found: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_ours = frame.f_globals.get("__name__", "").partition(".")[0] in ("ckptkit", "runpy")
+        found = found if is_ours else {**frame.f_globals, **frame.f_locals, **found}
+        frame = frame.f_back
+    return {name: value for name, value in found.items() if not name.startswith("__")}
+
+
+def _label(value: Any, names: Mapping[int, str]) -> str:
+    kind = type(value).__name__
+    return f"`{names[id(value)]}` ({kind})" if id(value) in names else f"an object of class {kind}"
