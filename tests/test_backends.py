@@ -3,6 +3,7 @@
 import gc
 import http.server
 import json
+import re
 import sys
 import threading
 import traceback
@@ -31,9 +32,10 @@ class AnotherBucket(s3fs.S3FileSystem):
     protocol = "az"
 
 
-@pytest.fixture(
-    params=["disk", "memory", *(pytest.param(name, marks=pytest.mark.s3) for name in ("s3", "other bucket"))]
-)
+STORES = ["memory", *(pytest.param(name, marks=pytest.mark.s3) for name in ("s3", "other bucket"))]
+
+
+@pytest.fixture(params=["disk", *STORES])
 def place(request, make_place):
     if request.param != "other bucket":
         return make_place(request.param)
@@ -157,6 +159,49 @@ def test_a_writer_that_no_lock_kept_out_does_not_write_into_a_checkpoint(place):
     with pytest.raises(DirectoryInUseError, match="has just saved"):
         Claim(place.storage, checkpoint.path).take()
     assert place.files() == before
+
+
+@pytest.mark.parametrize("name", ["run?x=secret", "run/?x=secret", "run?x=secret/inner", "run?versionId=secret"])
+@pytest.mark.parametrize("place", STORES, indirect=True)
+def test_a_run_whose_url_has_a_query_never_looks_like_a_first_run(place, name):
+    place.manager("run").save(1, marked(1))
+    manager, before = place.manager(name), place.names("")
+    calls = [
+        partial(manager.restore, {}),
+        manager.checkpoints,
+        partial(manager.save, 2, {}),
+        partial(place.verify, name),
+    ]
+    for call in calls:
+        with pytest.raises((ValueError, OSError), match="has a query") as caught:
+            call()
+        assert "secret" not in str(caught.value)
+    assert place.names("") == before
+
+
+@pytest.mark.parametrize("place", STORES, indirect=True)
+def test_a_single_file_whose_url_has_a_query(place):
+    place.save(marked(1), "model.pt?x=1")
+    assert_same(place.load("model.pt?x=1"), marked(1))
+    assert_same(ckptkit.load_weights(place / "model.pt?x=1", storage_options=place.options), marked(1)["model"])
+    assert place.verify("model.pt?x=1").ok
+
+
+class WithSettingsInItsUrls(fsspec.implementations.local.LocalFileSystem):
+    """Like the drivers for SFTP and SMB, it takes no query or fragment for a part of the path."""
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return re.sub("^settings://|[?#].*", "", path)
+
+
+def test_a_query_that_the_driver_takes_for_its_settings(tmp_path):
+    fsspec.register_implementation("settings", WithSettingsInItsUrls, clobber=True)
+    CheckpointManager(f"settings://{tmp_path}/run?x=1").save(1, marked(1))
+    assert CheckpointManager(f"settings://{tmp_path}/run?x=1").restore(marked(0)).step == 1
+    for ending in ("?flag", "#part"):  # the names below these would be cut off with them
+        with pytest.raises(ValueError, match="has a query or a fragment"):
+            CheckpointManager(f"settings://{tmp_path}/run{ending}").restore({})
 
 
 def test_a_file_url_is_a_local_path(tmp_path):

@@ -149,6 +149,16 @@ def test_a_store_without_conditional_writes(flaky, proxy):
         flaky.storage.create_exclusive(flaky / "run/step-00000001/manifest.json", b"")
 
 
+def test_an_earlier_version_loads_by_its_id(bucket):
+    bucket.fs.make_bucket_versioned(bucket.root[5:])
+    bucket.save(marked(1), "model.pt")
+    version = bucket.fs.call_s3("head_object", Bucket=bucket.root[5:], Key="model.pt")["VersionId"]
+    bucket.save(marked(2), "model.pt")
+    versioned = Place(bucket.root, bucket.options | {"version_aware": True})
+    assert_same(versioned.load(f"model.pt?versionId={version}"), marked(1))
+    assert versioned.verify(f"model.pt?versionId={version}").ok
+
+
 def test_a_file_that_is_replaced_while_it_is_read_gives_one_version(bucket, flaky, proxy):
     bucket.save({"w": torch.zeros(3_000_000)}, "model.pt")
     replacement = {"w": torch.ones(3_000_000)}

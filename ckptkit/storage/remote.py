@@ -24,6 +24,10 @@ _PACKAGES = {
     **dict.fromkeys(("gs", "gcs"), "gcsfs"),
     **dict.fromkeys(("abfs", "abfss", "az"), "adlfs"),
 }
+_ONLY_A_FILE = (
+    "The URL has a query or a fragment ('?...' or '#...'), so it can only name a single file. "
+    "For a directory, leave that part out and give the driver's settings in storage_options"
+)
 _CACHED_PAGES = 64
 _memory_turn = threading.Lock()
 
@@ -85,7 +89,8 @@ class RemoteStorage(Storage):
         return (self.retrier.call if repeatable else self.retrier.once)(path, attempt)
 
     def join(self, directory: str, name: str) -> str:
-        return directory + name if directory.endswith("/") else f"{directory}/{name}"
+        self._check_directory(directory)
+        return _joined(directory, name)
 
     def split(self, path: str) -> tuple[str, str]:
         scheme, _, rest = path.partition("://")
@@ -99,12 +104,22 @@ class RemoteStorage(Storage):
         return fsspec.utils.tokenize(path, sorted(self._options.items()))  # type: ignore[no-any-return]
 
     def stat(self, path: str) -> Entry:
+        with self._explaining_query(path):
+            return self._stat(path)
+
+    def _stat(self, path: str) -> Entry:
         return _entry(self.request(path, lambda fs, native: fs.info(native)))
 
     def names(self, directory: str) -> list[str]:
         return list(self.entries(directory))
 
     def entries(self, directory: str) -> dict[str, Entry]:
+        with self._explaining_query(directory):
+            entries = self._entries(directory)  # first, so that a file still raises NotADirectoryError
+        self._check_directory(directory)
+        return entries
+
+    def _entries(self, directory: str) -> dict[str, Entry]:
         def list_it(fs: Any, native: str) -> dict[str, Entry]:
             found = {info["name"].rstrip("/"): info for info in fs.ls(native, detail=True)}
             if (itself := found.pop(native.rstrip("/"), None)) and itself["type"] == "file" and itself["size"]:
@@ -182,6 +197,7 @@ class RemoteStorage(Storage):
             self.request(path, lambda fs, native: fs.rm_file(native))
 
     def make_dir(self, path: str) -> None:
+        self._check_directory(path)
         if self._has_directories:  # elsewhere it would create a bucket
             self.request(path, lambda fs, native: fs.makedirs(native, exist_ok=True))
 
@@ -201,6 +217,27 @@ class RemoteStorage(Storage):
 
     def lock(self, path: str) -> Lock | None:
         return None
+
+    def _can_be_directory(self, path: str) -> bool:
+        """False if the driver would list this path in one place and put the files below it in another."""
+        if path != self._shown_as or not ("?" in self._url or "#" in self._url):
+            return True
+        strip = fsspec.get_filesystem_class(self._scheme)._strip_protocol
+        return bool(strip(_joined(path, "name")) == _joined(strip(self._url.rstrip("/")), "name"))
+
+    def _check_directory(self, path: str) -> None:
+        # Dropping the query instead would make `run?lr=1` and `run?lr=2` resume from each other.
+        if not self._can_be_directory(path):
+            raise ValueError(f"{path} cannot be used as a directory. {_ONLY_A_FILE}")
+
+    @contextmanager
+    def _explaining_query(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EINVAL) and not self._can_be_directory(path):
+                error.strerror = f"{error.strerror}. {_ONLY_A_FILE}"
+            raise
 
     def _check_bucket(self, path: str) -> None:
         """Drivers report a missing bucket like a missing file."""
@@ -277,6 +314,10 @@ class _Upload:
             self._storage.request(self._path, lambda *_: self._stream.discard(), repeatable=False)
         elif self._stream is not None:
             self.finish()  # under its temporary name
+
+
+def _joined(directory: str, name: str) -> str:
+    return directory + name if directory.endswith("/") else f"{directory}/{name}"
 
 
 def _entry(info: dict[str, Any]) -> Entry:

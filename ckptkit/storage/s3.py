@@ -43,7 +43,7 @@ class S3Storage(RemoteStorage):
     def call(self, path: str, method: str, **parameters: Any) -> Any:
         return self.request(path, lambda fs, native: self._run(_call(fs, native, method, **parameters)))
 
-    def stat(self, path: str) -> Entry:
+    def _stat(self, path: str) -> Entry:
         if "/" in self.native(path):
             with suppress(FileNotFoundError), self.open(path, once=True) as reader:
                 return Entry(reader.size)
@@ -51,7 +51,7 @@ class S3Storage(RemoteStorage):
             return Entry(None, is_dir=True)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
-    def entries(self, directory: str) -> dict[str, Entry]:
+    def _entries(self, directory: str) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
         following: dict[str, str] = {}
         while True:
