@@ -12,32 +12,23 @@ from ckptkit.storage import system, temporary
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Lock, Storage, read_bytes
 from ckptkit.storage.files import FileReader, FileWriter, naming
 
-_BINARY = getattr(os, "O_BINARY", 0)
-_CREATE_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
 _NO_HARD_LINKS = system.NOT_SUPPORTED | {errno.EPERM, errno.EMLINK, errno.EXDEV}
 
 
 class LocalStorage(Storage):
     @contextmanager
     def create(self, path: str, size: int | None = None) -> Iterator[FileWriter]:
-        directory, name = os.path.split(path)
-        unfinished = os.path.join(directory, temporary.temporary_name(name))
-        try:
-            with closing(_Descriptor(unfinished, path)) as file:
-                system.try_flock(file.fd)  # shows others that this file's writer is alive
-                _inherit_permissions(file.fd, path)
-                with closing(FileWriter(file.fd, path, size)) as writer:
-                    yield writer
-                with naming(path):
-                    # Without this, a power cut could keep the rename and lose the contents.
-                    system.fsync(file.fd)
-                if sys.platform == "win32":
-                    file.close()  # an open file can't be renamed there
-                os.replace(unfinished, path)
-        except BaseException:
-            with suppress(OSError):
-                os.remove(unfinished)
-            raise
+        with temporary.UnfinishedFile(path) as file:
+            file.open(lock=True)
+            _inherit_permissions(file.fd, path)
+            with closing(FileWriter(file.fd, path, size)) as writer:
+                yield writer
+            with naming(path):
+                # Without this, a power cut could keep the rename and lose the contents.
+                system.fsync(file.fd)
+            if not file.is_locked:
+                file.close()  # Windows cannot rename an open file
+            os.replace(file.path, path)
 
     def sync_dir(self, path: str) -> None:
         try:
@@ -160,22 +151,6 @@ class _FileLock:
 
     def release(self) -> None:
         self._release()
-
-
-class _Descriptor:
-    """A new file, open for writing. Errors name the file that the caller asked for."""
-
-    def __init__(self, path: str, shown_as: str) -> None:
-        try:
-            self.fd = os.open(path, _CREATE_NEW, 0o666)
-        except OSError as error:
-            error.filename = shown_as
-            raise
-
-    def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
 
 
 def _entry(status: os.stat_result, is_link: bool) -> Entry:
