@@ -9,14 +9,15 @@ from ckptkit.storage import locate
 
 
 class Place:
-    def __init__(self, root, options=None):
-        self.root, self.options = root, options
+    def __init__(self, root, options=None, kind=None):
+        self.root, self.options, self.kind = root, options, kind
         self.fs = fsspec.core.url_to_fs(root, use_listings_cache=False, **options or {})[0]
         self.is_local = "://" not in root
         self.storage = locate(root, options)[0]
 
     def __truediv__(self, name):
-        return f"{self.root}/{name}"
+        path = f"{self.root}/{name}"
+        return path.replace("/", os.sep) if self.is_local else path
 
     def manager(self, name="run", **options):
         return ckptkit.CheckpointManager(self / name, storage_options=self.options, **options)

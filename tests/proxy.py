@@ -9,7 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULTS = ["500", "503", "reset", "cut body", "lost reply"]
 
-_CODES = {"500": "InternalError", "501": "NotImplemented", "503": "SlowDown", "403": "AccessDenied", "507": "Full"}
+_CODES = {
+    "400": "InvalidRequest",
+    "403": "AccessDenied",
+    "500": "InternalError",
+    "501": "NotImplemented",
+    "503": "SlowDown",
+    "507": "Full",
+}
 _CHUNK = 1 << 20
 
 

@@ -14,12 +14,14 @@ import ckptkit
 from ckptkit import CheckpointManager, Last
 from ckptkit.storage import system
 from ckptkit.storage.local import LocalStorage
+from tests import file_systems
 from tests.support import assert_same, marked, run_python, tree_of
 
 
 def test_the_order_of_writes_and_syncs(run, monkeypatch):
     manager = CheckpointManager(run, keep=Last(1))
     manager.save(1, marked(1), weights_only=True)
+    ckptkit.save(0, run / "model.pt")  # the first save in a directory also runs the file system's trials
     events, fsync, replace, remove = [], os.fsync, os.replace, os.remove
 
     def syncing(fd):
@@ -101,17 +103,7 @@ def test_a_real_ctrl_c_at_any_moment_leaves_no_litter_and_no_thread(run):
 
 
 def refuse_direct_transfers(patch):
-    def guard(function):
-        def call(fd, *arguments):
-            if system.fcntl.fcntl(fd, system.fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
-                raise OSError(errno.EINVAL, "no direct I/O here")
-            return function(fd, *arguments)
-
-        return call
-
-    for name in ("pwrite", "preadv"):
-        patch.setattr(os, name, guard(getattr(os, name)))
-    patch.setattr(system, "is_cached", lambda *arguments: False)
+    file_systems.failing_direct_transfers(patch, errno.EINVAL)
 
 
 def without_linux_calls(patch):
@@ -154,6 +146,8 @@ def test_fast_paths_fall_back_quietly(manager, run, tmp_path, monkeypatch, platf
     assert ckptkit.verify(run).ok
     assert_same(manager.load(), state)
     assert_same(ckptkit.load(tmp_path / "state.pt", mmap=True), state)
+    torch.save(marked(1), tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
+    assert_same(ckptkit.load(tmp_path / "legacy.pt"), marked(1))
 
 
 def test_a_read_error_is_raised_and_is_not_damage(manager, run, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 import traceback
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.proxy import FAULTS
 from tests.ranks import on_ranks
 from tests.support import assert_same, marked, start_python
 from tests.test_backends import LARGE
+from tests.test_file_systems import check_a_run_where_nothing_is_removed
 from tests.test_sharding import build, gathered, train
 
 pytestmark = pytest.mark.s3
@@ -147,6 +149,50 @@ def test_a_store_without_conditional_writes(flaky, proxy):
     flaky.manager().save(1, marked(1))
     with pytest.raises(FileExistsError):
         flaky.storage.create_exclusive(flaky / "run/step-00000001/manifest.json", b"")
+
+
+def test_a_key_that_may_not_delete(flaky, proxy):
+    proxy.fault = lambda request: "403" if request.command == "DELETE" else None
+    check_a_run_where_nothing_is_removed(flaky)
+
+
+@pytest.mark.parametrize("refusal", ["400", "501"])
+def test_a_refused_listing_of_uploads_does_not_keep_a_killed_save_from_being_swept(bucket, flaky, proxy, refusal):
+    """A directory bucket answers 400 to any prefix that does not end in a slash."""
+
+    def refuse_listing(request):
+        query = parse_qs(urlsplit(request.path).query, keep_blank_values=True)
+        is_listing = request.command == "GET" and "uploads" in query
+        return refusal if is_listing and (refusal == "501" or not query["prefix"][0].endswith("/")) else None
+
+    bucket.fill("run/step-00000001", {".incomplete": b"token", "state.json": b"{}"})
+    proxy.fault = refuse_listing
+    assert flaky.manager().save(1, marked(1)).path == bucket / "run/step-00000001"
+    assert any("uploads" in line for line in proxy.requests) and bucket.verify().ok
+
+
+def test_a_store_that_needs_equal_parts(bucket, flaky, proxy, monkeypatch):
+    """R2 refuses to complete an upload whose parts, but for the last, differ in size."""
+    sizes = {}
+
+    def require_equal_parts(request):
+        query = parse_qs(urlsplit(request.path).query)
+        parts = sizes.setdefault(query.get("uploadId", [""])[0], {})
+        if is_part(request):
+            parts[int(query["partNumber"][0])] = int(request.headers["Content-Length"])
+        elif request.command == "POST" and parts:
+            *others, last = (size for _, size in sorted(parts.items()))
+            return "400" if len(set(others)) > 1 or last > others[0] else None
+        return None
+
+    monkeypatch.setattr(s3, "MAX_PARTS", 4)
+    proxy.fault, state = require_equal_parts, {"model": torch.arange(11_000_000, dtype=torch.int32)}
+    flaky.manager().save(1, state)
+    with pytest.raises(OSError, match="fixed_upload_size"):
+        flaky.save(state, "model.pt")
+    Place(flaky.root, flaky.options | {"fixed_upload_size": True}).save(state, "model.pt")
+    assert_same(bucket.load("model.pt"), state)
+    assert s3.is_r2("https://account.eu.r2.cloudflarestorage.com") and not s3.is_r2(flaky.options["endpoint_url"])
 
 
 def test_an_earlier_version_loads_by_its_id(bucket):

@@ -10,6 +10,7 @@ from ckptkit.formats import manifest
 from ckptkit.formats.manifest import Manifest
 from ckptkit.storage import Storage
 from ckptkit.storage.base import read_bytes
+from ckptkit.storage.temporary import is_temporary
 
 
 class Claim:
@@ -18,21 +19,30 @@ class Claim:
     def __init__(self, storage: Storage, path: str) -> None:
         self.path = path
         self._storage = storage
-        self._marker = storage.join(path, names.MARKER)
         self._token = os.urandom(16).hex().encode()
+        self._renames = True
         self._may_yet_commit = False
 
+    @property
+    def _marker(self) -> str:
+        return self._storage.join(self.path, names.MARKER)
+
     def take(self) -> None:
-        self._storage.make_dir(self.path)
-        try:
-            self._storage.create_exclusive(self._marker, self._token)
-        except FileExistsError:
-            raise DirectoryInUseError(f"another process is writing {self.path}") from None
+        """Claim the directory, and raise if it cannot hold a checkpoint. This may move `path` to a later round."""
+        while not self._create_marker():
+            parent, name = self._storage.split(self.path)
+            slot = names.parse_slot(name)
+            if slot is None or self._storage.can_remove(self.path):
+                raise DirectoryInUseError(f"another process is writing {self.path}")
+            # Where nothing may be removed, an unfinished save holds its directory for good.
+            self.path = self._storage.join(parent, names.Slot(slot.round + 1, slot.step).name)
         if names.MANIFEST in self._storage.names(self.path):  # where nothing can lock
-            self._storage.remove(self._marker)
+            _remove_marker(self._storage, self.path)
             raise DirectoryInUseError(f"another process has just saved {self.path}")
         # Files that survived a power cut without their marker would look like damage, and stay for ever.
         self._storage.sync_dir(self.path)
+        # Asking runs the file system's trials, so one that cannot be used raises before training starts.
+        self._renames = self._storage.can_rename(self.path)
 
     def commit(self, record: Manifest) -> None:
         storage = self._storage
@@ -42,12 +52,12 @@ class Claim:
         storage.sync_dir(self.path)
         if self._read_marker() != self._token:
             raise DirectoryInUseError(f"another process took over {self.path} during the save")
-        self._may_yet_commit = storage.is_remote
+        self._may_yet_commit = storage.may_act_after_failure or not self._renames
         storage.write_bytes(storage.join(self.path, names.MANIFEST), data)
         # The save is acknowledged next: the manifest's name must last, and so must its directory's.
         storage.sync_dir(self.path)
         storage.sync_dir(storage.split(self.path)[0])
-        storage.remove(self._marker)
+        _remove_marker(storage, self.path)
 
     def abandon(self) -> None:
         """Clear up after a failure, unless the commit got through. The next writer sweeps what is left."""
@@ -61,6 +71,14 @@ class Claim:
             elif marker in (self._token, b"") and names.MANIFEST not in self._storage.names(self.path):
                 sweep(self._storage, self.path)
 
+    def _create_marker(self) -> bool:
+        self._storage.make_dir(self.path)
+        try:
+            self._storage.create_exclusive(self._marker, self._token)
+        except FileExistsError:
+            return False
+        return True
+
     def _read_marker(self) -> bytes | None:
         try:
             with self._storage.open(self._marker) as reader:
@@ -70,7 +88,7 @@ class Claim:
 
 
 def withdraw(storage: Storage, path: str) -> None:
-    """For a rank that was still writing when its save was abandoned: remove what landed after the sweep."""
+    """Remove the files that a rank finished writing after its save had been abandoned and swept."""
     with suppress(OSError):
         listing = storage.names(path)
         if names.MARKER not in listing and names.MANIFEST not in storage.names(path):
@@ -78,7 +96,7 @@ def withdraw(storage: Storage, path: str) -> None:
 
 
 def sync_ancestors(storage: Storage, path: str) -> None:
-    """A new run directory is only as durable as the chain of names that leads to it."""
+    """Sync every directory above `path`, which is only as durable as the chain of names that leads to it."""
     for child in {path, storage.resolve(path)}:
         while (parent := storage.split(child)[0]) != child:
             storage.sync_dir(parent)
@@ -86,10 +104,16 @@ def sync_ancestors(storage: Storage, path: str) -> None:
 
 
 def delete(storage: Storage, path: str) -> None:
+    """Delete a checkpoint: first its manifest, so that what remains after a crash is an unfinished save."""
     try:
         storage.rename(storage.join(path, names.MANIFEST), storage.join(path, names.MARKER))
     except FileNotFoundError:  # a damaged one
         storage.create_exclusive(storage.join(path, names.MARKER), os.urandom(16).hex().encode())
+    except PermissionError as error:
+        with suppress(OSError):
+            if not storage.can_remove(path):
+                error.strerror = f"{error.strerror}. Nothing may be deleted there: allow it, or pass keep=None"
+        raise
     # A manifest that came back after a power cut, without its files, would look like damage.
     storage.sync_dir(path)
     sweep(storage, path)
@@ -97,16 +121,25 @@ def delete(storage: Storage, path: str) -> None:
 
 def sweep(storage: Storage, path: str) -> None:
     """Remove an uncommitted directory's files, and the directory unless the user put something in it."""
-    for name in filter(names.is_removable, storage.names(path)):
-        storage.remove(storage.join(path, name))
+    listing = storage.names(path)
+    # Where files cannot be renamed, a writer can be killed between creating its manifest and writing it.
+    if names.MANIFEST in listing and storage.stat(storage.join(path, names.MANIFEST)).size == 0:
+        storage.remove(storage.join(path, names.MANIFEST))
+    for name in filter(names.is_removable, listing):
+        try:
+            storage.remove(storage.join(path, name))
+        except PermissionError:
+            # Where nothing may be removed, the scratch file of the trial that found this out is no loss.
+            if not is_temporary(name) or storage.can_remove(path):
+                raise
     # Files that came back after a power cut, without their marker, would look like damage.
     storage.sync_dir(path)
-    storage.remove(storage.join(path, names.MARKER))
+    _remove_marker(storage, path)
     storage.remove_dir(path)
 
 
 def thin(storage: Storage, record: Record) -> None:
-    """Keep only the weights. Safe to repeat."""
+    """Remove all of a checkpoint but its weights. It is safe to repeat."""
     assert record.manifest is not None
     with suppress(FileExistsError):
         storage.create_exclusive(storage.join(record.path, names.THINNED_NOTE), b"")
@@ -118,13 +151,20 @@ def thin(storage: Storage, record: Record) -> None:
 
 
 def drop_stale_marker(storage: Storage, path: str) -> None:
-    # Its writer died after renaming the manifest, perhaps before syncing it.
+    """Remove the marker that a writer left beside a committed manifest."""
+    # The writer may have died before it synced the manifest's name.
     storage.sync_dir(path)
-    storage.remove(storage.join(path, names.MARKER))
+    _remove_marker(storage, path)
+
+
+def _remove_marker(storage: Storage, path: str) -> None:
+    # A key that may not delete leaves the marker, which does no harm: a manifest beside it still counts.
+    with suppress(PermissionError):
+        storage.remove(storage.join(path, names.MARKER))
 
 
 def note_damage(storage: Storage, path: str, reason: str | None) -> None:
-    """Leave, or with None withdraw, the hint that retention should not count this checkpoint."""
+    """Leave a note that retention should not count this checkpoint, or remove the note if `reason` is None."""
     note = storage.join(path, names.DAMAGED_NOTE)
     with suppress(OSError):  # readers work on read-only directories
         if reason is None:

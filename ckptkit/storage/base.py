@@ -21,7 +21,7 @@ class Reader(Protocol):
 
     size: int
     threads: int
-    """How many it takes to read at full speed."""
+    """The number of threads that read this file at full speed."""
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fill `buffer` from `offset`, and return the count: short only at the end of the file.
@@ -31,12 +31,13 @@ class Reader(Protocol):
 
 
 class Writer(Protocol):
-    """One file that nobody can see yet. As many threads as it says may share it."""
+    """One file that is being written."""
 
     threads: int
+    """The number of threads that may write blocks. With 1, the blocks must come in order."""
 
     def write_block(self, offset: int, data: memoryview) -> None:
-        """Write at a multiple of BLOCK_SIZE, in any order if it allows threads. Only the last block may be short."""
+        """Write one block, at a multiple of BLOCK_SIZE. Only the file's last block may be short."""
 
 
 class Lock(Protocol):
@@ -50,7 +51,29 @@ class Storage(ABC):
     """Files and directories. A change to a directory is durable once `sync_dir` has returned."""
 
     is_remote = False
-    """Each call is a request: slow, and perhaps carried out after it has raised."""
+    """Whether paths are URLs. Ask for one of the capabilities below instead."""
+    has_local_paths = False
+    """Whether `open`, `mmap` and the rest of `os` accept these paths, which may then also name pipes and devices."""
+    has_links = False
+    """Whether there are symbolic links. `names` lists a broken one, and `entries` does not."""
+    has_costly_reads = False
+    """Whether each read is a request, so that many small ones need the cache that `once=True` turns off."""
+    may_act_after_failure = False
+    """Whether a call that has raised may have taken effect, or may do so later."""
+    requests_at_once = 1
+    """The number of threads worth using for many small calls, such as listings."""
+
+    def can_rename(self, directory: str) -> bool:
+        """Whether `create` can replace files in this existing directory, and hide them until they are whole."""
+        return True
+
+    def can_remove(self, directory: str) -> bool:
+        """Whether files in this existing directory may be removed."""
+        return True
+
+    def can_write_in_background(self, directory: str) -> bool:
+        """Whether a file that is being written survives the program's child processes. It may make the directory."""
+        return True
 
     @abstractmethod
     def join(self, directory: str, name: str) -> str: ...
@@ -78,11 +101,15 @@ class Storage(ABC):
 
     @abstractmethod
     def create(self, path: str, size: int | None = None) -> AbstractContextManager[Writer]:
-        """Write a file that appears at `path`, whole, when the block ends; or never, if it raises."""
+        """Write a file that appears at `path`, whole, when the block ends; or never, if it raises.
+
+        Without `can_rename`, a new file of a given `size` is written under its own name, so the caller has to record
+        when it is whole, as a manifest does. A replacement, or a file of unknown size, raises OSError there.
+        """
 
     @abstractmethod
     def create_exclusive(self, path: str, data: bytes) -> None:
-        """Create a small marker, or raise FileExistsError. Only its name is made to last.
+        """Create a small marker, or raise FileExistsError. `sync_dir` makes its name durable, but not its contents.
 
         A store takes a marker that already holds `data` for its own first attempt, so make it a random token.
         """
@@ -122,14 +149,14 @@ class Storage(ABC):
         """Take a lock that dies with this process, or raise BlockingIOError. None if nothing can lock."""
 
     def identity(self, path: str) -> str:
-        """The same for all names of one directory, and for no other."""
+        """A key that is equal for all paths of one directory, and differs between directories."""
         return self.resolve(path)
 
     def sync_file(self, path: str) -> None:  # noqa: B027
-        """Make the contents last of a file that another program wrote."""
+        """Make the contents of a file durable, after another program has written it."""
 
     def abort_uploads(self, directory: str, likely_names: list[str]) -> None:  # noqa: B027
-        """Free what a dead writer's uploads hold in a store, where no listing of files shows it."""
+        """Abort a dead writer's unfinished uploads, which take room in a store and appear in no listing of files."""
 
     def write_bytes(self, path: str, data: bytes) -> None:
         view = memoryview(data)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckptkit.storage import system
@@ -22,7 +22,7 @@ def naming(path: str) -> Iterator[None]:
 
 
 class OpenFile:
-    """A descriptor, and if `direct_flags` are given a second one for direct I/O. It closes only that one."""
+    """The caller's descriptor, and with `direct_flags` a second one for direct I/O. `close` closes only the second."""
 
     threads = THREADS
 
@@ -40,36 +40,38 @@ class OpenFile:
         usable = self._direct_fd is not None and self._direct_works and system.is_aligned(buffer, offset)
         return self._direct_fd if usable else None
 
-    @contextmanager
-    def _trying_direct(self) -> Iterator[None]:
-        """Some file systems accept O_DIRECT at the open and refuse it at the first transfer."""
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in system.NOT_SUPPORTED and error.errno != errno.EFAULT:
-                raise
-            self._direct_works = False
-
 
 class FileReader(OpenFile):
     def __init__(self, fd: int, path: str, *, once: bool = False) -> None:
-        self.size = os.fstat(fd).st_size
-        super().__init__(fd, path, os.O_RDONLY if once and self.size >= BLOCK_SIZE else None)
+        status = os.fstat(fd)
+        self.size = status.st_size
+        # A mounted bucket streams each open file, and starts a new request at every jump.
+        is_streamed = system.is_fuse(status.st_dev)
+        self.threads = 1 if is_streamed else THREADS
+        super().__init__(fd, path, os.O_RDONLY if once and self.size >= BLOCK_SIZE and not is_streamed else None)
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         done = 0
         with naming(self.path):
             direct = self._direct_fd_for(buffer, offset)
             if direct is not None and not system.is_cached(self.fd, offset, len(buffer)):
-                with self._trying_direct():
+                try:
                     done = system.read_at(direct, buffer, offset)
+                except OSError:  # the buffered read below meets a real fault again
+                    self._direct_works = False
             while done < len(buffer) and (count := system.read_at(self.fd, buffer[done:], offset + done)):
                 done += count
         return done
 
 
 class FileWriter(OpenFile):
-    def __init__(self, fd: int, path: str, size: int | None) -> None:
+    """Writes blocks from several threads, in any order.
+
+    When a direct write fails, `can_write_directly(path)` tells a fault from a file system without direct I/O.
+    """
+
+    def __init__(self, fd: int, path: str, size: int | None, can_write_directly: Callable[[str], bool]) -> None:
+        self._can_write_directly = can_write_directly
         if size is not None and size >= BLOCK_SIZE:
             with naming(path):
                 system.preallocate(fd, size)
@@ -79,11 +81,44 @@ class FileWriter(OpenFile):
         done = 0
         with naming(self.path):
             if (direct := self._direct_fd_for(data, offset)) is not None:
-                with self._trying_direct():
+                try:
                     done = system.write_at(direct, data, offset)
+                except OSError as error:
+                    refuses_this_buffer = error.errno in (errno.EINVAL, errno.EFAULT)
+                    if not refuses_this_buffer and self._can_write_directly(self.path):
+                        raise
+                    self._direct_works = False
             if done == len(data):
                 return
             while done < len(data):
                 done += system.write_at(self.fd, data[done:], offset + done)
             if len(data) == BLOCK_SIZE:
                 system.start_writeback(self.fd, offset, len(data))
+
+
+class SequentialWriter(OpenFile):
+    """Writes as torch.save does: from the start to the end, through one descriptor."""
+
+    threads = 1
+
+    def __init__(self, fd: int, path: str) -> None:
+        super().__init__(fd, path, None)
+        self._end = 0
+        self._takes_offsets = True
+
+    def write_block(self, offset: int, data: memoryview) -> None:
+        if offset != self._end:
+            raise ValueError(f"{self.path} must be written in order: offset {self._end:,} is next, not {offset:,}")
+        with naming(self.path):
+            while (done := self._end - offset) < len(data):
+                self._end += self._write(data[done:])
+
+    def _write(self, data: memoryview) -> int:
+        if self._takes_offsets:
+            try:
+                return system.write_at(self.fd, data, self._end)
+            except OSError as error:
+                if error.errno != errno.ESPIPE or self._end:
+                    raise
+                self._takes_offsets = False
+        return os.write(self.fd, data)

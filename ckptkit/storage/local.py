@@ -5,38 +5,65 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from ckptkit.storage import system, temporary
+from ckptkit.storage import locks, system, temporary
+from ckptkit.storage.abilities import USE_THE_URL, Abilities, can_write_directly, find_abilities
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Lock, Storage, read_bytes
-from ckptkit.storage.files import FileReader, FileWriter, naming
-
-_NO_HARD_LINKS = system.NOT_SUPPORTED | {errno.EPERM, errno.EMLINK, errno.EXDEV}
+from ckptkit.storage.files import FileReader, FileWriter, SequentialWriter, naming
 
 
 class LocalStorage(Storage):
+    has_local_paths = True
+    has_links = True
+
+    def __init__(self) -> None:
+        self._abilities_by_device: dict[int, Abilities] = {}
+
     @contextmanager
-    def create(self, path: str, size: int | None = None) -> Iterator[FileWriter]:
+    def create(self, path: str, size: int | None = None) -> Iterator[FileWriter | SequentialWriter]:
+        abilities = self._abilities(os.path.dirname(path), shown_as=path)
         with temporary.UnfinishedFile(path) as file:
-            file.open(lock=True)
+            if abilities.renames:
+                file.open(lock=abilities.keeps_lock)
+            elif size is not None and not os.path.lexists(path):
+                file.open_in_place()
+            else:
+                reason = "This file system cannot rename or cannot remove files, so it cannot replace one atomically"
+                raise OSError(errno.ENOTSUP, f"{reason}. {USE_THE_URL}", path)
             _inherit_permissions(file.fd, path)
-            with closing(FileWriter(file.fd, path, size)) as writer:
+            with _writing(file, size, abilities) as writer:
                 yield writer
             with naming(path):
                 # Without this, a power cut could keep the rename and lose the contents.
                 system.fsync(file.fd)
-            if not file.is_locked:
-                file.close()  # Windows cannot rename an open file
-            os.replace(file.path, path)
+                if not file.is_locked:  # a lock has to last until the rename, or a sweep could take the file
+                    file.close()  # a mounted bucket uploads now, and reports here if that fails
+            if abilities.renames:
+                system.replace(file.path, path)
+
+    def can_rename(self, directory: str) -> bool:
+        return self._abilities(directory).renames
+
+    def can_remove(self, directory: str) -> bool:
+        return self._abilities(directory).removes
+
+    def can_write_in_background(self, directory: str) -> bool:
+        self.make_dir(directory)
+        # Only a FUSE program hears of each close, so nothing else needs the trial.
+        return not system.is_fuse(os.stat(directory).st_dev) or self._abilities(directory).survives_forks
 
     def sync_dir(self, path: str) -> None:
+        if sys.platform == "win32":
+            return  # it has no documented way to do so, and each rename is written through instead
         try:
             fd = os.open(path, os.O_RDONLY)
         except PermissionError:
-            return  # Windows, or a directory that we may enter but not list
+            return  # a directory that we may enter but not list
         try:
-            with naming(path):
+            # A refusal means that this file system syncs no directories.
+            with naming(path), suppress(PermissionError):
                 system.fsync(fd)
         finally:
             os.close(fd)
@@ -51,58 +78,70 @@ class LocalStorage(Storage):
 
     @contextmanager
     def open(self, path: str, *, once: bool = False) -> Iterator[FileReader]:
-        with open(path, "rb", buffering=0) as file, closing(FileReader(file.fileno(), path, once=once)) as reader:
+        if sys.platform == "win32" and os.path.isdir(path):  # Windows would call it a denied permission
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        file = system.retry_reading(lambda: open(path, "rb", buffering=0))  # noqa: SIM115
+        with file, closing(FileReader(file.fileno(), path, once=once)) as reader:
             yield reader
 
     def duplicate(self, source: str, target: str) -> None:
         try:
             os.link(source, target)
-        except OSError as error:
-            if error.errno not in _NO_HARD_LINKS:
-                raise
-            with self.open(source) as reader, self.create(target, reader.size) as writer:
-                _inherit_permissions(writer.fd, source)
-                for offset in range(0, reader.size, BLOCK_SIZE):
-                    writer.write_block(offset, memoryview(read_bytes(reader, offset, BLOCK_SIZE)))
+        except FileExistsError:
+            raise
+        except OSError:  # each file system has its own way to refuse, and the copy meets a real fault again
+            self._copy(source, target)
 
     def join(self, directory: str, name: str) -> str:
-        return os.path.join(directory, name)
+        return system.join(directory, name)
 
     def split(self, path: str) -> tuple[str, str]:
         return os.path.split(path)
 
     def resolve(self, path: str) -> str:
-        return os.path.realpath(path)
+        try:
+            return os.path.realpath(path)
+        except OSError:  # Windows cannot resolve paths on some mounted drives and RAM disks
+            return os.path.abspath(path)
 
     def stat(self, path: str) -> Entry:
         return _entry(os.stat(path), os.path.islink(path))
 
     def names(self, directory: str) -> list[str]:
-        return os.listdir(directory)
+        return system.retry_reading(lambda: os.listdir(directory))
 
     def entries(self, directory: str) -> dict[str, Entry]:
         entries = {}
-        with os.scandir(directory) as listing:
+        with system.retry_reading(lambda: os.scandir(directory)) as listing:
             for item in listing:
                 with suppress(FileNotFoundError):  # removed since it was listed, or a broken link
                     entries[item.name] = _entry(item.stat(), item.is_symlink())
         return entries
 
     def rename(self, source: str, target: str) -> None:
-        os.replace(source, target)
+        try:
+            system.replace(source, target)
+        except OSError as error:
+            directory = os.path.dirname(source)
+            if not (system.is_refusal(error) and os.path.isfile(source)) or self.can_rename(directory):
+                raise
+            self.remove(target)
+            self._copy(source, target)
+            self.remove(source)
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            os.remove(path)
+            system.remove(path)
 
     def make_dir(self, path: str) -> None:
         os.makedirs(path, exist_ok=True)
 
     def remove_dir(self, path: str) -> None:
         try:
-            os.rmdir(path)
+            system.remove_dir(path)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            # A mounted bucket may deny it, and lets an empty directory vanish by itself.
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR, errno.EPERM):
                 raise
 
     def remove_abandoned(self, directory: str) -> None:
@@ -110,47 +149,57 @@ class LocalStorage(Storage):
             temporary.remove_abandoned(directory)
 
     def free_space(self, directory: str) -> int | None:
+        if system.is_fuse(os.stat(directory).st_dev):  # its figure may be made up, or that of its cache
+            return None
         try:
             usage = shutil.disk_usage(directory)
-        except OSError as error:
-            if error.errno not in system.NOT_SUPPORTED:
-                raise
+        except OSError:  # a save does not need the figure
             return None
-        if usage.total == 0:  # how some FUSE mounts say that they don't know
+        if usage.total == 0:  # how some file systems say that they do not know
             return None
         may_use_reserve = hasattr(os, "geteuid") and os.geteuid() == 0
         return usage.total - usage.used if may_use_reserve else usage.free
 
     def lock(self, path: str) -> Lock | None:
-        import filelock  # here, since it would double the start-up time of `ckptkit verify`
+        return locks.take_lock(path)
 
-        # No soft lock: one would outlive a killed process and block the resume.
-        lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False)
+    def _abilities(self, directory: str, shown_as: str | None = None) -> Abilities:
+        """The trials run once for a manager, though each checkpoint has a new directory."""
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise BlockingIOError(errno.EAGAIN, "locked by another process", path) from None
+            device = os.stat(directory).st_dev
+            if device not in self._abilities_by_device:
+                self._abilities_by_device[device] = find_abilities(directory, device)
         except OSError as error:
-            if error.errno not in system.NOT_SUPPORTED | {errno.ENOLCK}:
-                raise
-            return None
-        return _FileLock(path, lock.release)
+            error.filename = shown_as or directory
+            raise
+        return self._abilities_by_device[device]
+
+    def _copy(self, source: str, target: str) -> None:
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+        with self.open(source) as reader, self.create(target, reader.size) as writer:
+            _inherit_permissions(writer.fd, source)
+            for offset in range(0, reader.size, BLOCK_SIZE):
+                writer.write_block(offset, memoryview(read_bytes(reader, offset, BLOCK_SIZE)))
 
 
-class _FileLock:
-    """A lock that was just taken on the file at `path`. The open file keeps its inode from being reused."""
-
-    def __init__(self, path: str, release: Callable[[], None]) -> None:
-        self._path, self._release, self._locked_file = path, release, os.stat(path)
-
-    def is_held(self) -> bool:
-        try:
-            return os.path.samestat(os.stat(self._path), self._locked_file)
-        except FileNotFoundError:
-            return False
-
-    def release(self) -> None:
-        self._release()
+@contextmanager
+def _writing(
+    file: temporary.UnfinishedFile, size: int | None, abilities: Abilities
+) -> Iterator[FileWriter | SequentialWriter]:
+    if abilities.writes_in_parallel:
+        with closing(FileWriter(file.fd, file.target, size, can_write_directly)) as writer:
+            yield writer
+        return
+    try:
+        yield SequentialWriter(file.fd, file.target)
+    except OSError as error:
+        if error.errno == errno.EBADF and not abilities.survives_forks:
+            error.strerror = (
+                f"{error.strerror}. This mount closes a file when a child process starts or ends during the write: "
+                "save in the foreground, or give the mount a cache, as with rclone's --vfs-cache-mode writes"
+            )
+        raise
 
 
 def _entry(status: os.stat_result, is_link: bool) -> Entry:
@@ -166,11 +215,14 @@ def _inherit_permissions(fd: int, path: str) -> None:
         old = os.stat(path)
     except FileNotFoundError:
         return
+    new = os.fstat(fd)
+    if (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid):
+        return  # on a mounted bucket, each of the calls below may copy the object
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
         with suppress(OSError):
             os.fchown(fd, owner, group)
     try:
         os.fchmod(fd, stat.S_IMODE(old.st_mode))
     except OSError as error:
-        if error.errno not in system.NOT_SUPPORTED | {errno.EPERM}:  # file systems without modes
+        if not system.is_refusal(error):  # file systems without modes
             raise

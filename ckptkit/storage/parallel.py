@@ -36,7 +36,7 @@ class ThreadGroup:
         self._changed = threading.Condition()
 
     def start(self, work: Callable[[], None]) -> bool:
-        """False if no thread can be had, as when the interpreter is shutting down."""
+        """Run `work` on a new thread. Returns False if none can start, as when the interpreter is shutting down."""
         with suppress(RuntimeError):
             threading.Thread(target=self._run, args=(work,), name="ckptkit-io", daemon=True).start()
             return True
@@ -88,7 +88,7 @@ class ThreadGroup:
 
 
 def wait(event: threading.Event, seconds: float = math.inf, *, grace: float = 0.0) -> None:
-    """Python gives Ctrl-C to the main thread alone. A group's threads get it here, if `grace` more seconds pass."""
+    """Wait for `event`. After Ctrl-C, wait `grace` more seconds and raise, in a group's threads too."""
     group: ThreadGroup | None = getattr(_this_thread, "group", None)
     deadline = time.monotonic() + seconds
     try:

@@ -42,9 +42,12 @@ def check_driver(scheme: str) -> None:
 
 
 class RemoteStorage(Storage):
-    """A directory that does not exist is an empty one, as in a bucket."""
+    """Files behind an fsspec driver. A directory that does not exist counts as empty, as it does in a bucket."""
 
     is_remote = True
+    has_costly_reads = True
+    may_act_after_failure = True
+    requests_at_once = CONNECTIONS
 
     def __init__(self, url: str, shown_as: str, options: dict[str, Any], retrier: Retrier) -> None:
         self.retrier = retrier
@@ -61,7 +64,7 @@ class RemoteStorage(Storage):
 
     @property
     def fs(self) -> Any:
-        """A driver of our own, since settings are changed on it; and a new one after a fork."""
+        """The fsspec driver. It is not shared, since its settings are changed, and it is made again after a fork."""
         with self._connecting:
             if self._driver is None or self._driver[0] != os.getpid():
                 self._driver = os.getpid(), self._connect()
@@ -72,11 +75,11 @@ class RemoteStorage(Storage):
         return fsspec.core.url_to_fs(self._url, **options)[0]
 
     def native(self, path: str) -> str:
-        """As the driver names it. A signed URL keeps its signature."""
+        """The driver's own name for a path. A signed URL keeps its signature."""
         return self.fs._strip_protocol(self._url.rstrip("/") if path == self._shown_as else path)  # type: ignore[no-any-return]
 
     def request(self, path: str, call: Callable[[Any, str], T], *, repeatable: bool = True) -> T:
-        """`call(driver, native path)`."""
+        """Run `call(driver, native path)`, translating its errors, and retrying it if it is `repeatable`."""
 
         def attempt() -> T:
             with nullcontext() if self._is_concurrent else self._turn:
@@ -146,7 +149,7 @@ class RemoteStorage(Storage):
 
     @contextmanager
     def create(self, path: str, size: int | None = None) -> Iterator[Writer]:
-        """A bucket shows an object only when its upload is complete. Elsewhere a rename does that."""
+        """Upload straight to a bucket, which shows only whole objects. Elsewhere, use a temporary name."""
         directory, name = self.split(path)
         target = path if self._has_buckets else self.join(directory, temporary_name(name))
         upload = _Upload(self, target)
@@ -177,7 +180,7 @@ class RemoteStorage(Storage):
         fs.pipe_file(native, data, mode="create")
 
     def duplicate(self, source: str, target: str) -> None:
-        """Through this process: not every driver can copy, and some return before the copy is done."""
+        """Copy through this process, since not every driver can copy, and some return before the copy is done."""
         with self.open(source, once=True) as reader, self.create(target, reader.size) as writer:
             for offset in range(0, reader.size, BLOCK_SIZE):
                 writer.write_block(offset, memoryview(read_bytes(reader, offset, BLOCK_SIZE)))
@@ -195,6 +198,13 @@ class RemoteStorage(Storage):
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self.request(path, lambda fs, native: fs.rm_file(native))
+
+    def can_remove(self, directory: str) -> bool:
+        try:
+            self.remove(self.join(directory, temporary_name("trial")))  # a store checks the right before the name
+        except PermissionError:
+            return False
+        return True
 
     def make_dir(self, path: str) -> None:
         self._check_directory(path)
@@ -240,7 +250,7 @@ class RemoteStorage(Storage):
             raise
 
     def _check_bucket(self, path: str) -> None:
-        """Drivers report a missing bucket like a missing file."""
+        """Raise if the bucket is missing, which drivers report like a missing file."""
         if self._has_buckets and not self._has_seen_bucket:
             try:
                 self.fs.info(self.native(path).partition("/")[0])
@@ -253,7 +263,7 @@ class RemoteStorage(Storage):
 
 
 class RangeReader:
-    """`fetch` fills a buffer, or raises FileNotFoundError if the object is gone. Small reads share pages."""
+    """Reads an object in ranges through `fetch`, which raises FileNotFoundError if the object is gone."""
 
     threads = CONNECTIONS
 
@@ -284,7 +294,7 @@ class RangeReader:
 
 
 class _Upload:
-    """A small file in one request. A large one as the driver's own stream, which only the driver can retry."""
+    """Uploads a small file in one request, and a large one as the driver's stream, which only the driver can retry."""
 
     threads = 1
 
@@ -308,7 +318,7 @@ class _Upload:
             self._storage.request(self._path, lambda *_: self._stream.close(), repeatable=False)
 
     def abort(self) -> None:
-        """Closing a driver's buffered file would publish it, and so would collecting it."""
+        """Drop the upload. Closing a driver's buffered file would publish it, and so would collecting it."""
         if isinstance(self._stream, fsspec.spec.AbstractBufferedFile):
             self._stream.closed = True
             self._storage.request(self._path, lambda *_: self._stream.discard(), repeatable=False)

@@ -44,7 +44,7 @@ _TRANSIENT_ERRNOS = {errno.EBUSY, errno.ETIMEDOUT, errno.ECONNABORTED}
 
 
 class Retrier:
-    """Every request to one store goes through it."""
+    """Makes every request to one store, translating its errors and retrying those that may pass."""
 
     def __init__(self, longest_outage: float, redact: Callable[[str], str]) -> None:
         self.longest_outage = longest_outage
@@ -53,14 +53,14 @@ class Retrier:
         self._gave_up_at = -math.inf
 
     def call(self, path: str, request: Callable[[], T]) -> T:
-        """For a request that is safe to repeat."""
+        """Make a request that is safe to repeat, until it succeeds or the outage has lasted too long."""
         seconds = self.longest_outage
         if time.monotonic() - self._gave_up_at < _CLEAN_UP_SECONDS:
             seconds = 0  # clearing up after a failure must not wait out the same outage again
         elif not self._has_answered:
             seconds = min(seconds, _FIRST_CONTACT_SECONDS)  # a wrong address, more likely than an outage
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_transient),
+            retry=tenacity.retry_if_exception(is_transient),
             wait=tenacity.wait_random_exponential(0.05, max=min(10, seconds / 8)),
             stop=tenacity.stop_before_delay(seconds),
             sleep=lambda pause: parallel.wait(threading.Event(), pause),
@@ -70,7 +70,7 @@ class Retrier:
         try:
             return retrying(lambda: self.once(path, request))
         except OSError as error:
-            if _is_transient(error):
+            if is_transient(error):
                 self._gave_up_at = time.monotonic()
             raise
 
@@ -130,7 +130,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
             error = error.__cause__
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS
 
 

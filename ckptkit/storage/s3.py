@@ -11,17 +11,20 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
+from ckptkit.errors import logger
 from ckptkit.storage import parallel
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Reader, Writer
 from ckptkit.storage.remote import CONNECTIONS, PAGE_SIZE, RangeReader, RemoteStorage
-from ckptkit.storage.retries import status_of
+from ckptkit.storage.retries import is_transient, status_of
 
 T = TypeVar("T")
 
 MAX_PARTS = 10_000
 
 _BLOCKS_IN_LATE_PARTS = 8
+_BLOCKS_IN_EQUAL_PARTS = 5  # the fewest with which equal parts hold as large a file as growing ones
 _UPLOAD_TOKEN = "ckptkit-upload"
 _SHORTEST_LIMIT_ON_A_REQUEST = 30.0
 # A part that is cancelled after the store has received it may land after the abort, and keep the upload alive.
@@ -65,7 +68,7 @@ class S3Storage(RemoteStorage):
             following = {"ContinuationToken": page["NextContinuationToken"]}
 
     def open(self, path: str, *, once: bool = False) -> AbstractContextManager[Reader]:
-        """With a GET, since the answer to a HEAD does not tell a missing bucket from a missing key."""
+        """Open an object with a GET, since the answer to a HEAD does not tell a missing bucket from a missing key."""
 
         def fetch(offset: int, buffer: memoryview) -> None:
             self.request(path, lambda fs, native: self._run(_get(fs, native, offset, buffer, IfMatch=version)))
@@ -94,12 +97,33 @@ class S3Storage(RemoteStorage):
 
     def abort_uploads(self, directory: str, likely_names: list[str]) -> None:
         key = self.native(directory).partition("/")[2]
-        # MinIO lists an upload only under its whole key.
+        # MinIO lists an upload only under its whole key, and directory buckets refuse a prefix that ends in no slash.
         for prefix in (f"{key}/{name}" for name in ("", *likely_names)):
-            with suppress(PermissionError, FileNotFoundError):
-                for upload in self.call(directory, "list_multipart_uploads", Prefix=prefix).get("Uploads", ()):
-                    path = self.join(directory, upload["Key"][len(key) + 1 :])
+            try:
+                self._abort_uploads_below(directory, prefix)
+            except OSError as error:
+                if is_transient(error):
+                    raise  # the next save tries again
+                # A refusal will never pass, and must not keep the directory from being swept.
+                logger.info("could not abort the unfinished uploads below %s: %s", directory, error)
+
+    def _abort_uploads_below(self, directory: str, prefix: str) -> None:
+        following: dict[str, str] = {}
+        while True:
+            page = self.call(directory, "list_multipart_uploads", Prefix=prefix, **following)
+            for upload in page.get("Uploads", ()):
+                path = self.join(directory, upload["Key"][prefix.rindex("/") + 1 :])
+                with suppress(FileNotFoundError):
                     self.call(path, "abort_multipart_upload", UploadId=upload["UploadId"])
+            following = {
+                name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if page.get(f"Next{name}")
+            }
+            if not (page.get("IsTruncated") and following):
+                return
+
+    def needs_equal_parts(self) -> bool:
+        """Whether all parts of an upload but the last must have one size. A store says so only after the upload."""
+        return bool(getattr(self.fs, "fixed_upload_size", False)) or is_r2(self.fs.s3.meta.endpoint_url)
 
     def _list(self, directory: str, **parameters: Any) -> Any:
         key = self.native(directory).partition("/")[2]
@@ -120,10 +144,10 @@ class S3Storage(RemoteStorage):
             self._run(_call(fs, native, "put_object", Body=data))
 
     def _check_bucket(self, path: str) -> None:
-        """S3's own error says which is missing."""
+        """Nothing to check: S3's own error says whether the bucket or the key is missing."""
 
     def _run(self, request: Coroutine[Any, Any, T]) -> T:
-        """On the driver's event loop. After Ctrl-C it is cancelled, and has let go of its buffer."""
+        """Run a request on the driver's event loop. Ctrl-C cancels it, and waits until it has let go of its buffer."""
         limit = max(_SHORTEST_LIMIT_ON_A_REQUEST, 2 * self.retrier.longest_outage)
         loop, is_over = self.fs.loop, threading.Event()
         tasks: list[asyncio.Task[T]] = []
@@ -140,6 +164,10 @@ class S3Storage(RemoteStorage):
             is_over.wait()
             raise
         return tasks[0].result()
+
+
+def is_r2(endpoint: str) -> bool:
+    return (urlsplit(endpoint).hostname or "").endswith(".r2.cloudflarestorage.com")
 
 
 async def _call(fs: Any, native: str, method: str, **parameters: Any) -> Any:
@@ -173,7 +201,7 @@ async def _get(fs: Any, native: str, offset: int, buffer: memoryview, **conditio
 
 
 class _MultipartUpload:
-    """A part is one block, or several where there would be too many. Nothing shows before `finish`."""
+    """An upload whose parts are one block each, or several where there would be too many. `finish` publishes it."""
 
     threads = 12  # each costs about 28 MiB, with the copies that the client makes
 
@@ -181,8 +209,13 @@ class _MultipartUpload:
         self._call: Callable[..., Any] = lambda method, **parameters: storage.call(path, method, **parameters)
         self._metadata = {**storage.fs.s3_additional_kwargs.get("Metadata", {}), _UPLOAD_TOKEN: os.urandom(16).hex()}
         # Blocks up to `_single_blocks` are a part each; later ones go in groups.
-        self._single_blocks = MAX_PARTS // 2 if size is None else 0
-        self._group = _BLOCKS_IN_LATE_PARTS if size is None else max(1, -(-size // (BLOCK_SIZE * MAX_PARTS)))
+        if size is not None:
+            self._single_blocks, self._group = 0, max(1, -(-size // (BLOCK_SIZE * MAX_PARTS)))
+        elif storage.request(path, lambda *_: storage.needs_equal_parts()):
+            self._single_blocks, self._group = 0, _BLOCKS_IN_EQUAL_PARTS
+            self.threads = 4  # each holds a larger part
+        else:
+            self._single_blocks, self._group = MAX_PARTS // 2, _BLOCKS_IN_LATE_PARTS
         self._waiting: dict[int, dict[int, bytes]] = {}
         self._tags: dict[int, str] = {}
         self._id: str | None = None
@@ -213,6 +246,11 @@ class _MultipartUpload:
             stored = {key.lower(): value for key, value in self._call("head_object")["Metadata"].items()}
             if stored.get(_UPLOAD_TOKEN) != self._metadata[_UPLOAD_TOKEN]:
                 raise
+        except OSError as error:
+            if error.errno == errno.EINVAL and 0 < self._single_blocks < len(parts):
+                hint = "If the store needs parts of equal size, pass storage_options={'fixed_upload_size': True}"
+                error.strerror = f"{error.strerror}. {hint}"
+            raise
 
     def abort(self) -> None:
         if self._id is not None:

@@ -47,7 +47,7 @@ class _BlockStream(io.RawIOBase):
         return self._offset + self._filled
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """Only forward, which is how torch skips data."""
+        """Move forward by writing zeros, which is how torch skips data."""
         gap = offset if whence == os.SEEK_CUR else offset - self.tell()
         if gap < 0 or whence == os.SEEK_END:
             raise io.UnsupportedOperation("this stream only moves forward")
@@ -152,7 +152,7 @@ class ReadStream(io.RawIOBase):
         return count
 
     def _read_large(self, view: memoryview) -> int:
-        """The buffer is fresh memory as a rule, and faulting it in takes longer than the read."""
+        """Read on several threads, since faulting in a fresh buffer takes longer than the read itself."""
         prefer_huge_pages(address_of(view), len(view))
         counts = []
 

@@ -8,13 +8,20 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from ckptkit.storage import windows
+else:
     import fcntl
     import resource
 
-NOT_SUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY})
+T = TypeVar("T")
+
+_KERNEL_ENOTSUPP = 524  # meant to stay inside Linux, but NFS and Cray's DVS let it out
+
+NOT_SUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, _KERNEL_ENOTSUPP})
 DIRECT_ALIGNMENT = 4096
 HUGE_PAGE = 2 << 20
 
@@ -39,6 +46,69 @@ _madvise = _linux_call("madvise", _INT, _POINTER, _LONG, _INT)
 _mmap = _linux_call("mmap", _LONG, _POINTER, _LONG, _INT, _INT, _INT, _LONG)
 _mincore = _linux_call("mincore", _INT, _POINTER, _LONG, _POINTER)
 _munmap = _linux_call("munmap", _INT, _POINTER, _LONG)
+
+
+def is_refusal(error: OSError) -> bool:
+    """Whether a file system has declined a call, as opposed to having tried it and failed."""
+    return error.errno in NOT_SUPPORTED | {errno.EPERM, errno.EACCES, errno.EEXIST, errno.EXDEV}
+
+
+@cache
+def is_fuse(device: int) -> bool:
+    """Whether a program serves this device's files from something other than a disk, such as a bucket."""
+    if sys.platform == "linux" and os.major(device) == 0:
+        with suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+            for fields in map(str.split, mounts):
+                if fields[2] == f"0:{os.minor(device)}":
+                    return fields[fields.index("-") + 1].partition(".")[0] == "fuse"
+    return False
+
+
+def retry_reading(call: Callable[[], T]) -> T:
+    """Open or list something, which Windows denies for the moment in which it is being renamed or removed."""
+    if sys.platform == "win32":
+        return windows.retry_while_denied(call, windows.SECONDS_TO_WAIT_FOR_A_WRITER)
+    return call()
+
+
+def replace(source: str, target: str) -> None:
+    if sys.platform == "win32":
+        windows.wait_until_closed(lambda: windows.replace(source, target))
+    else:
+        os.replace(source, target)
+
+
+def remove(path: str) -> None:
+    if sys.platform == "win32":
+        windows.wait_until_closed(lambda: os.remove(path))
+    else:
+        os.remove(path)
+
+
+def remove_dir(path: str) -> None:
+    if sys.platform == "win32":
+        windows.wait_until_closed(lambda: os.rmdir(path))
+    else:
+        os.rmdir(path)
+
+
+def join(directory: str, name: str) -> str:
+    """Join a name to an absolute path. ckptkit's own names must not push a path over the limit of Windows."""
+    if sys.platform == "win32":
+        return windows.without_length_limit(os.path.join(directory, name))
+    return os.path.join(directory, name)
+
+
+def is_running(pid: int) -> bool:
+    if sys.platform == "win32":
+        return windows.is_running(pid)
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
 
 
 def fsync(fd: int) -> None:
@@ -66,7 +136,7 @@ def preallocate(fd: int, size: int) -> None:
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:
-    """Let the disk work now, not at the fsync. It waits for nothing, so errors stay for the fsync."""
+    """Start writing a range to the disk now. It waits for nothing, so the fsync still reports any error."""
     if _sync_file_range:
         _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
 
@@ -74,7 +144,7 @@ def start_writeback(fd: int, offset: int, size: int) -> None:
 def path_of_open_file(fd: int) -> str | None:
     """A path that leads to this very file even if its name has since been given to another."""
     path = f"/proc/self/fd/{fd}"
-    return path if os.path.exists(path) else None
+    return path if sys.platform == "linux" and os.path.exists(path) else None
 
 
 def reopen_direct(fd: int, flags: int) -> int | None:
@@ -103,14 +173,14 @@ def is_cached(fd: int, offset: int, size: int) -> bool:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """Fresh memory costs a fault for each page, which is most of a restore with small pages."""
+    """Ask for huge pages in this range. With small ones, page faults take most of a restore's time."""
     if _madvise and hasattr(mmap, "MADV_HUGEPAGE"):
         start = address - address % mmap.PAGESIZE
         _madvise(start, address + size - start, mmap.MADV_HUGEPAGE)
 
 
 def keep_from_children(buffer: memoryview) -> None:
-    """Otherwise, after a loader has forked its workers, refilling the buffer would copy every page of it."""
+    """Keep a buffer out of forked loader workers, since refilling a shared one would copy every page of it."""
     if _madvise:
         _madvise(address_of(buffer), len(buffer), _MADV_WIPEONFORK)
 
@@ -147,8 +217,12 @@ def read_at(fd: int, buffer: memoryview, offset: int) -> int:
     if hasattr(os, "preadv"):
         return os.preadv(fd, [buffer], offset)
     with _seek_lock:
-        os.lseek(fd, offset, os.SEEK_SET)
-        data = os.read(fd, len(buffer))
+        position = os.lseek(fd, 0, os.SEEK_CUR)  # a file object may share the descriptor
+        try:
+            os.lseek(fd, offset, os.SEEK_SET)
+            data = os.read(fd, len(buffer))
+        finally:
+            os.lseek(fd, position, os.SEEK_SET)
     buffer[: len(data)] = data
     return len(data)
 

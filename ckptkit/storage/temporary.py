@@ -38,13 +38,17 @@ class UnfinishedFile:
         """Create the file under a temporary name beside the target, locked if that is asked for and possible."""
         directory, name = os.path.split(self.target)
         if lock:
-            self._create(os.path.join(directory, temporary_name(name, locked=True)))
+            self._create(system.join(directory, temporary_name(name, locked=True)))
             # A sweep may get to the file before the lock does.
             self.is_locked = bool(system.try_flock(self.fd)) and os.path.exists(self.path)
             if self.is_locked:
                 return
             self.discard()
-        self._create(os.path.join(directory, temporary_name(name)))
+        self._create(system.join(directory, temporary_name(name)))
+
+    def open_in_place(self) -> None:
+        """Create the file under the target's own name, for a file system that cannot rename."""
+        self._create(self.target)
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
@@ -54,10 +58,14 @@ class UnfinishedFile:
     def discard(self) -> None:
         """Close and remove the file as far as possible. It raises no OSError, which would hide the first one."""
         with suppress(OSError):
+            status = os.fstat(self.fd)
+            if system.is_fuse(status.st_dev) and not status.st_size and self.path != self.target:
+                os.write(self.fd, b"\0")  # an empty file would be uploaded late, after its removal
+        with suppress(OSError):
             self.close()
         if self.path:
             with suppress(OSError):
-                os.remove(self.path)
+                system.remove(self.path)
 
     def _create(self, path: str) -> None:
         self.path = path  # before the call, so that Ctrl-C right after it leaves nothing behind
@@ -107,11 +115,11 @@ def remove_abandoned(directory: str) -> None:
     if took > 0.001:
         _next_sweep[directory] = started + took / _SHARE_OF_TIME_LISTING
     for match in filter(None, map(_NAME.fullmatch, names)):
-        path, pid = os.path.join(directory, match[0]), int(match["pid"])
+        path, pid = system.join(directory, match[0]), int(match["pid"])
         with suppress(OSError):  # another user's file, or another process was quicker
             if match["tag"] == _machine_tag():
                 _remove_if_unlocked(path, pid)
-            elif match["tag"] == _process_ids_tag() and not _is_running(pid):
+            elif match["tag"] == _process_ids_tag() and not system.is_running(pid):
                 os.remove(path)
 
 
@@ -121,22 +129,10 @@ def _remove_if_unlocked(path: str, pid: int) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         # A writer locks its file before the first byte. Unlike a pid, that proof holds in a restarted container.
-        if system.try_flock(fd) and (os.fstat(fd).st_size or not _is_running(pid)):
+        if system.try_flock(fd) and (os.fstat(fd).st_size or not system.is_running(pid)):
             os.remove(path)
     finally:
         os.close(fd)
-
-
-def _is_running(pid: int) -> bool:
-    if sys.platform == "win32":
-        return True
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return True
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -36,6 +37,8 @@ def locate(
         if url["scheme"] not in ("file", "local"):
             return _open_store(url["scheme"], path, dict(options or {}), longest_outage)
         path = path[url.end() :]
+        if sys.platform == "win32" and re.match("/[A-Za-z]:", path):  # file:///C:/runs
+            path = path[1:]
     if not path:
         raise ValueError("the path is empty")
     if re.match("(s3a?|gc?s|abfss?|az|memory):[/\\\\]", path):
@@ -43,11 +46,12 @@ def locate(
     path = os.path.expanduser(path)
     # abspath folds "link/.." by text, which is not where the system would go.
     climbs = os.pardir in path.replace(os.sep, "/").split("/")
-    return LocalStorage(), os.path.realpath(path) if climbs else os.path.abspath(path)
+    storage = LocalStorage()
+    return storage, storage.resolve(path) if climbs else os.path.abspath(path)
 
 
 def without_credentials(text: str) -> str:
-    """For a URL, or a message that may quote one."""
+    """Remove the password and the query from a URL, or from a message that may quote one."""
     return _QUERY.sub("", _PASSWORD.sub(r"\1@", text)) if ":/" in text else text
 
 

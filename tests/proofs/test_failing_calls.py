@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from ckptkit.storage import Storage, files, remote, s3, system
+from tests import file_systems
 from tests.places import Place
 from tests.proofs.scenarios import RUN, SCENARIOS, quietly
 from tests.support import marked, steps_of
@@ -22,7 +23,10 @@ ERRORS = {
 STORAGE_CALLS = sorted((Storage.__abstractmethods__ | {"abort_uploads"}) - {"join", "split", "resolve"})
 FILE_CALLS = [
     *((reader, "read_into") for reader in (files.FileReader, remote.RangeReader)),
-    *((writer, "write_block") for writer in (files.FileWriter, remote._Upload, s3._MultipartUpload)),
+    *(
+        (writer, "write_block")
+        for writer in (files.FileWriter, files.SequentialWriter, remote._Upload, s3._MultipartUpload)
+    ),
     *((writer, "finish") for writer in (remote._Upload, s3._MultipartUpload)),
     (system, "fsync"),
 ]
@@ -118,6 +122,21 @@ def test_a_fault_at_any_call(place, name, torture, tally):
                 assert number > 7
                 tally("storage calls failed", cases)
                 return
+
+
+def test_a_fault_at_any_call_where_files_cannot_be_renamed(tmp_path, monkeypatch, torture, tally):
+    file_systems.without_renames(monkeypatch)
+    chance, cases = random.Random(0), 0
+    for name in [name for name in SCENARIOS if "drop-in" not in name] if torture else ["a save that prunes"]:
+        scenario = SCENARIOS[name]
+        for number, copy in enumerate(copies(Place(str(tmp_path / name)), scenario)):
+            fault = Fault(number, chance.choice(list(ERRORS.values())), chance.random() < 0.5, chance.random() < 0.5)
+            check(scenario, copy, fault.strike(copy, scenario.action, scenario.acknowledged_before), fault)
+            if not fault.failed:
+                break
+            cases += 1
+    assert cases > 20
+    tally("storage calls failed", cases)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

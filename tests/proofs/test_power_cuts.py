@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from ckptkit import Last
+from ckptkit.storage import local
 from tests.places import Place
 from tests.proofs.disk import Disk, Killed, Sync, write_tree
 from tests.proofs.scenarios import COMMANDS, RUN, SCENARIOS, Scenario, quietly, save, two_saves
@@ -29,13 +30,17 @@ def no_real_syncs(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
 
 
-def record(name, root):
+def record(name, root, *, with_trials=False):
+    """The trials of the file system multiply the states that a cut can leave, so most recordings run them earlier."""
     root.mkdir()
+    abilities = local.find_abilities(str(root.parent), root.stat().st_dev)
     place, scenario = Place(str(root)), ALL.get(name, Scenario(two_saves, None, 2))
     scenario.prepare(place)
     disk = Disk(root)
     disk.acknowledge(scenario.acknowledged_before)
-    with disk.recording(), quietly():
+    with disk.recording(), quietly(), pytest.MonkeyPatch.context() as patch:
+        if not with_trials:
+            patch.setattr(local, "find_abilities", lambda directory, device: abilities)
         if name == AFTER_A_KILL:
             disk.kill_before = lambda sync: (root / RUN / "step-00000003/manifest.json").exists()
             with suppress(Killed):
@@ -59,7 +64,7 @@ def check(scenario, files, acknowledged, root):
 
 @pytest.mark.parametrize("name", [*ALL, AFTER_A_KILL])
 def test_a_cut_at_any_call(tmp_path, name, torture, tally):
-    disk, scenario = record(name, tmp_path / "disk")
+    disk, scenario = record(name, tmp_path / "disk", with_trials=torture or name == "a first save")
     cuts = list(disk.cuts(random.Random(0), 512 if torture else 4))
     for files, acknowledged in cuts:
         check(scenario, files, acknowledged, tmp_path / "after")
