@@ -3,14 +3,30 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 MINIO ?= $(or $(shell command -v minio),$(VENV)/minio/bin/minio)
+# What only test-mounts and test-windows need.
+TOOLS ?= build/tools
+WINDOWS := $(abspath $(TOOLS))/windows
+CONDA_CREATE = $(or $(firstword $(shell command -v micromamba || command -v mamba || command -v conda)), \
+	$(error $@ comes from conda-forge: install micromamba, or for MinIO set MINIO=path/to/minio)) \
+	create --quiet --yes --override-channels -c conda-forge
 
-.PHONY: test test-s3 torture demo lint format benchmark
+.PHONY: test test-s3 test-mounts test-windows torture demo lint format benchmark
 
 test: $(READY)
 	$(BIN)/pytest -n 2
 
 test-s3: $(READY) $(MINIO)
 	$(BIN)/pytest -n 2 -m s3 --minio=$(MINIO)
+
+test-mounts: $(READY) $(MINIO) $(TOOLS)/fuse/mfusepy.py
+	$(BIN)/pytest -n 2 -m mount --minio=$(MINIO) --mounts=$(TOOLS)/fuse
+
+# torch starts under Wine only with KMP_AFFINITY disabled. It gets Microsoft's C and C++ runtime, since with Wine's own
+# each of its exceptions corrupts the heap.
+test-windows: $(WINDOWS)/.ready
+	WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all KMP_AFFINITY=disabled PYTHONPATH= \
+		WINEDLLOVERRIDES='ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d' \
+		wine $(WINDOWS)/python/python.exe -m pytest -p no:cacheprovider -m "not s3 and not mount" </dev/null
 
 torture: $(READY) $(MINIO)
 	$(BIN)/pytest -n 2 tests/proofs --torture --minio=$(MINIO)
@@ -32,9 +48,25 @@ benchmark: $(READY) $(MINIO)
 	$(BIN)/python -m benchmarks --minio=$(MINIO)
 
 $(VENV)/minio/bin/minio: | $(READY)
-	installer=$$(command -v micromamba || command -v mamba || command -v conda) \
-		|| { echo "MinIO comes from conda-forge: install micromamba, or set MINIO=path/to/minio"; exit 1; }; \
-		"$$installer" create --quiet --yes --prefix $(abspath $(VENV))/minio --override-channels -c conda-forge minio-server
+	$(CONDA_CREATE) --prefix $(abspath $(VENV))/minio minio-server
+
+$(TOOLS)/fuse/mfusepy.py: | $(READY)
+	$(BIN)/pip install --quiet --target $(@D) mfusepy==3.1.1
+
+# torch comes without dependencies, since pip would pick those for Linux. NumPy and safetensors are older versions
+# that load under Wine 8.
+$(WINDOWS)/.ready: PIP = $(BIN)/pip install --quiet --no-compile --target $(WINDOWS)/python/Lib/site-packages \
+	--platform win_amd64 --python-version 3.11 --only-binary=:all: --constraint $(WINDOWS)/pins.txt
+$(WINDOWS)/.ready: requirements-dev.txt | $(READY)
+	@command -v wine >/dev/null || { echo "Install Wine first: on Debian, the packages wine and wine64"; exit 1; }
+	rm -rf $(WINDOWS)
+	$(CONDA_CREATE) --prefix $(WINDOWS)/python --platform win-64 python=3.11
+	sed -e 's/^numpy==.*/numpy==1.26.4/' -e 's/^safetensors==.*/safetensors==0.4.3/' \
+		requirements-dev.txt > $(WINDOWS)/pins.txt
+	$(PIP) --no-deps torch torchdata
+	$(PIP) click colorama filelock fsspec hypothesis jinja2 networkx numpy pytest rich s3fs safetensors sympy \
+		tenacity tqdm typing-extensions xxhash zlib-ng
+	touch $@
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)

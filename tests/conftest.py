@@ -1,9 +1,11 @@
 import contextlib
+import functools
 import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -14,7 +16,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import ckptkit
-from tests import s3_server
+from tests import mounts, s3_server
 from tests.places import Place
 from tests.proxy import FaultyProxy
 
@@ -28,13 +30,48 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 NOBODY = 65534
 
+# On Windows, the files that are collected: those that import there, and test one process.
+ON_WINDOWS = re.compile(
+    "backends|background|damage|dropin|faults|formats|histories|loader|manager|matching|neighbours|retention"
+    "|training_state|values|verify|verify_others|weights|windows"
+)
+# And the tests among them that are skipped, by what they need. A pattern matches a test's name or a fixture's.
+NOT_ON_WINDOWS = {
+    "POSIX users or mounts": "unprivileged|small_disk",
+    "fork or POSIX signals": "script_that_just_ends|real_ctrl_c|dead_writers_temporary|lock_dies_with",
+    "several processes": "background_of_ranks|after_any_batch|on_the_workers|workers_own|running_cycle|torchdatas",
+    "calls that Windows lacks": "real_limit_on_memory|a_pipe_is|tree_is_walked|group_of_one|order_of_writes"
+    "|direct I/O refused|short transfers",
+    "POSIX modes or links": "umask_holds|follows_a_link|only_ckptkits_own_files",
+    "POSIX names, messages or $HOME": "any_name|any_directory_name|one_log_line|exit_2_when",
+    "an installed command": "real_command_runs",
+    "a newer safetensors than Wine 8 loads": r"round_trip\[(dtypes|lazy conj)|any_state_round_trips",
+    "a load that waits while its file is being replaced": "reader_sees_whole_versions",
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--minio", metavar="PATH", help="the MinIO program, for the tests on S3")
+    parser.addoption("--mounts", metavar="FOLDER", help="run the tests on FUSE mounts, with mfusepy from this folder")
     parser.addoption("--torture", action="store_true", help="the long form of the proofs")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "mount: needs FUSE mounts, which `make test-mounts` provides")
+
+
+def pytest_ignore_collect(collection_path):
+    if subject := re.fullmatch(r"test_(.*)\.py", collection_path.name):
+        is_left_out = not ON_WINDOWS.fullmatch(subject[1]) if sys.platform == "win32" else subject[1] == "windows"
+        return is_left_out or None
+    return None
+
+
 def pytest_collection_modifyitems(items):
+    for reason, pattern in NOT_ON_WINDOWS.items() if sys.platform == "win32" else ():
+        for item in items:
+            if re.search(pattern, item.name) or re.search(pattern, " ".join(item.fixturenames)):
+                item.add_marker(pytest.mark.skip(f"needs {reason}"))
     if torch.__version__ < "2.7":
         needing_more = re.compile(
             "fsdp|hsdp|torchrun_job|many_ranks|thinned_shards|reads_only_the_blocks|outside_a_mesh"
@@ -86,10 +123,42 @@ def proxy(minio):
         yield proxy
 
 
+@pytest.fixture(scope="session")
+def mounted(request, tmp_path_factory):
+    """Gives the mount point of a kind of FUSE file system, which it mounts at the first call."""
+    library = request.config.getoption("--mounts")
+    if library is None:
+        pytest.skip("no mounts: run `make test-mounts`")
+    stack = contextlib.ExitStack()
+
+    def s3fs(root):
+        port = request.getfixturevalue("minio")
+        request.addfinalizer(stack.close)  # before the server stops
+        fsspec.filesystem("s3", **s3_server.options(port)).mkdir("mounted")
+        return mounts.s3fs(root, port, "mounted")
+
+    kinds = {
+        "rclone": mounts.rclone,
+        "rclone-cache": lambda root: mounts.rclone(root, "--vfs-cache-mode=writes"),
+        "s3fs": s3fs,
+        "exfat": mounts.exfat,
+        "like-mountpoint": lambda root: mounts.like_mountpoint(root, library, "--allow-delete"),
+        "like-mountpoint-without-delete": lambda root: mounts.like_mountpoint(root, library),
+    }
+    with stack:
+        yield functools.cache(lambda kind: stack.enter_context(kinds[kind](tmp_path_factory.mktemp(kind))))
+
+
 @pytest.fixture
 def make_place(request, tmp_path):
-    roots = {"disk": str(tmp_path), "memory": "memory://tests"}
-    yield lambda kind: request.getfixturevalue("bucket") if kind == "s3" else Place(roots[kind])
+    def make(kind):
+        if kind == "s3":
+            return request.getfixturevalue("bucket")
+        if kind in ("disk", "memory"):
+            return Place(str(tmp_path) if kind == "disk" else "memory://tests", kind=kind)
+        return Place(tempfile.mkdtemp(dir=request.getfixturevalue("mounted")(kind)), kind=kind)
+
+    yield make
     fsspec.filesystem("memory").store.clear()
 
 

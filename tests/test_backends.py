@@ -1,8 +1,9 @@
-"""The same behaviour on a disk, in memory and on S3; and URLs themselves."""
+"""The same behaviour on a disk, in memory, on S3 and on mounts; and URLs themselves."""
 
 import gc
 import http.server
 import json
+import os
 import re
 import sys
 import threading
@@ -20,6 +21,7 @@ from ckptkit import Best, CheckpointManager, CheckpointWarning, DirectoryInUseEr
 from ckptkit.catalog.commit import Claim
 from ckptkit.storage import BLOCK_SIZE, remote
 from ckptkit.storage.base import read_bytes
+from tests import mounts
 from tests.places import Place
 from tests.support import assert_same, command, make_state, marked, plain, train
 
@@ -35,7 +37,7 @@ class AnotherBucket(s3fs.S3FileSystem):
 STORES = ["memory", *(pytest.param(name, marks=pytest.mark.s3) for name in ("s3", "other bucket"))]
 
 
-@pytest.fixture(params=["disk", *STORES])
+@pytest.fixture(params=["disk", *STORES, *(pytest.param(name, marks=pytest.mark.mount) for name in mounts.REAL)])
 def place(request, make_place):
     if request.param != "other bucket":
         return make_place(request.param)
@@ -106,13 +108,15 @@ def test_large_files_and_a_copy_to_a_disk_and_back(place, tmp_path):
 
 
 def test_names_are_taken_literally(place):
-    for name in ("r1", "r[1]", "r*", "ü ?#%20"):
+    is_limited = place.kind == "exfat" or (place.is_local and sys.platform == "win32")  # neither allows * or ?
+    names = ("r1", "r[1]", *(("r[!x]", "ü #%20") if is_limited else ("r*", "ü ?#%20")))
+    for name in names:
         with place.manager(name, keep=Last(1)) as manager:
             assert manager.restore({}) is None
             manager.save(1, marked(1))
     with place.manager("r[1]", keep=Last(1)) as manager:
         manager.save(2, marked(2))
-    assert [place.manager(name).load()["mark"] for name in ("r1", "r[1]", "r*", "ü ?#%20")] == [1, 2, 1, 1]
+    assert [place.manager(name).load()["mark"] for name in names] == [1, 2, 1, 1]
 
 
 def test_the_drop_in_with_backups(place):
@@ -192,20 +196,21 @@ class WithSettingsInItsUrls(fsspec.implementations.local.LocalFileSystem):
 
     @classmethod
     def _strip_protocol(cls, path):
-        return re.sub("^settings://|[?#].*", "", path)
+        return re.sub("^settings://|[?#].*", "", path).replace(os.sep, "/")
 
 
 def test_a_query_that_the_driver_takes_for_its_settings(tmp_path):
     fsspec.register_implementation("settings", WithSettingsInItsUrls, clobber=True)
-    CheckpointManager(f"settings://{tmp_path}/run?x=1").save(1, marked(1))
-    assert CheckpointManager(f"settings://{tmp_path}/run?x=1").restore(marked(0)).step == 1
+    CheckpointManager(f"settings://{tmp_path.as_posix()}/run?x=1").save(1, marked(1))
+    assert CheckpointManager(f"settings://{tmp_path.as_posix()}/run?x=1").restore(marked(0)).step == 1
     for ending in ("?flag", "#part"):  # the names below these would be cut off with them
         with pytest.raises(ValueError, match="has a query or a fragment"):
-            CheckpointManager(f"settings://{tmp_path}/run{ending}").restore({})
+            CheckpointManager(f"settings://{tmp_path.as_posix()}/run{ending}").restore({})
 
 
 def test_a_file_url_is_a_local_path(tmp_path):
-    path = CheckpointManager(f"file://{tmp_path}/a b").save(1, {}).path
+    manager = CheckpointManager(f"file://{tmp_path}/a b")
+    path = manager.save(1, {}).path
     assert path == str(tmp_path / "a b" / "step-00000001") and (tmp_path / "a b" / ".lock").exists()
 
 
@@ -249,10 +254,10 @@ def test_a_driver_with_real_directories(tmp_path):
     class Mounted(fsspec.implementations.local.LocalFileSystem):
         @classmethod
         def _strip_protocol(cls, path):
-            return path.removeprefix("mounted://")
+            return path.removeprefix("mounted://").replace(os.sep, "/")
 
     fsspec.register_implementation("mounted", Mounted, clobber=True)
-    with CheckpointManager(f"mounted://{tmp_path}/run", keep=Last(1)) as manager:
+    with CheckpointManager(f"mounted://{tmp_path.as_posix()}/run", keep=Last(1)) as manager:
         for step in (1, 2):
             manager.save(step, LARGE)
         assert_same(manager.load(), LARGE)
