@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from ckptkit.storage import Storage, files, remote, s3, system
+from ckptkit.storage import Storage, files, local, remote, s3, system
 from tests import file_systems
 from tests.places import Place
 from tests.proofs.scenarios import RUN, SCENARIOS, quietly
@@ -78,6 +78,13 @@ def no_real_syncs(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
 
 
+@pytest.fixture(autouse=True)
+def trials_run_once(tmp_path, monkeypatch):
+    """Thousands of fresh directories would each repeat them. tests/test_file_systems.py makes the trials fail."""
+    find_abilities = local.find_abilities
+    monkeypatch.setattr(local, "find_abilities", lambda directory, device: find_abilities(str(tmp_path), device))
+
+
 def copies(place, scenario):
     """Fresh copies of the scenario's start, without end."""
     template = Place(place / "template", place.options)
@@ -129,7 +136,8 @@ def test_a_fault_at_any_call_where_files_cannot_be_renamed(tmp_path, monkeypatch
     chance, cases = random.Random(0), 0
     for name in [name for name in SCENARIOS if "drop-in" not in name] if torture else ["a save that prunes"]:
         scenario = SCENARIOS[name]
-        for number, copy in enumerate(copies(Place(str(tmp_path / name)), scenario)):
+        numbers = itertools.count(0, 1 if torture else 3)
+        for number, copy in zip(numbers, copies(Place(str(tmp_path / name)), scenario), strict=False):
             fault = Fault(number, chance.choice(list(ERRORS.values())), chance.random() < 0.5, chance.random() < 0.5)
             check(scenario, copy, fault.strike(copy, scenario.action, scenario.acknowledged_before), fault)
             if not fault.failed:
@@ -163,6 +171,7 @@ def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
 
 
 def test_a_failed_save_is_never_swallowed_leaves_no_litter_and_can_be_made_again(tmp_path):
+    assert Place(str(tmp_path)).storage.can_rename(str(tmp_path))  # runs the trials, whose own writes may be refused
     for number in itertools.count():
         place, fault = Place(str(tmp_path / str(number))), Fault(number)
         manager = place.manager(RUN)
