@@ -60,7 +60,7 @@ def save(
 
     if isinstance(f, str | os.PathLike):
         storage, path = locate(f, storage_options)
-        if storage.is_remote or _is_replaceable(storage, path):
+        if not storage.has_local_paths or _is_replaceable(storage, path):
             place, location = drill.place_to_save(storage, path) if (drill := sandbox.current()) else (storage, path)
             _replace(place, place.resolve(location), serialize, backups)
             if path.endswith(".safetensors"):
@@ -119,9 +119,9 @@ def _check_file(storage: Storage, reader: Reader, name: str, *, compare_checksum
 def _load_or_fall_back(
     storage: Storage, path: str, check: Check, map_location: Any, mmap: bool | None, options: dict[str, Any]
 ) -> Any:
-    if storage.is_remote and mmap:
+    if not storage.has_local_paths and mmap:
         raise ValueError("mmap=True needs a file on this machine, not a URL")
-    mapped = not storage.is_remote and (_maps_by_default() if mmap is None else mmap)
+    mapped = storage.has_local_paths and (_maps_by_default() if mmap is None else mmap)
 
     def deserialize(source: Any, reader: Reader) -> Any:
         if not is_safetensors(reader):
@@ -134,7 +134,7 @@ def _load_or_fall_back(
         return {name: each if device is None or callable(device) else each.to(device) for name, each in tensors.items()}
 
     def load_from(path: str) -> Any:
-        if storage.is_remote:
+        if not storage.has_local_paths:
             return _load_url(storage, path, check, deserialize)
         return _load_path(path, check, deserialize, mapped)
 
@@ -189,7 +189,9 @@ def _replace(storage: Storage, path: str, serialize: Callable[[Any], None], back
                 # A power cut must not keep the replacement and lose the backup's name.
                 storage.sync_dir(directory)
     except Exception:
-        if backup and not storage.is_remote:  # on a disk the file is surely not replaced, so this is a mere copy of it
+        if (
+            backup and not storage.may_act_after_failure
+        ):  # on a disk the file is surely not replaced, so this is a mere copy of it
             with suppress(OSError):
                 storage.remove(backup)
         raise
@@ -227,7 +229,10 @@ def _load_file_object(file: IO[bytes], check: Check, deserialize: Callable[[Any]
 def _load_path(path: str, check: Check, deserialize: Callable[[Any, Reader], Any], mapped: bool) -> Any:
     """Check and load through one open file, and start again if someone wrote into it meanwhile."""
     for _ in range(_MAX_READS):
-        with open(path, "rb") as file, closing(FileReader(file.fileno(), path)) as reader:
+        with (
+            system.retry_reading(partial(open, path, "rb")) as file,
+            closing(FileReader(file.fileno(), path)) as reader,
+        ):
             source: Any = ReadStream(reader) if _is_zip(reader) else file
             if mapped:
                 source = system.path_of_open_file(file.fileno()) or path

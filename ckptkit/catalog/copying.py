@@ -81,12 +81,13 @@ def _copy(source: Committed, run: Run, name: str, meter: Meter, weights_only: bo
     data, claim = _manifest_bytes(source), commit.Claim(storage, path)
     meter.expect(sum(file.size for file in files))
     try:
-        claim.take()
+        claim.take(for_a_copy=True)
         copy(source, files, storage, claim.path, meter)
         _copy_extras(source, storage, claim.path, meter)
         is_pinned = names.PINNED_NOTE in source.entries
         for note in [names.THINNED_NOTE] * is_thinned + [names.PINNED_NOTE] * is_pinned:
-            storage.create_exclusive(storage.join(claim.path, note), b"")
+            with suppress(FileExistsError):
+                storage.create_exclusive(storage.join(claim.path, note), b"")
         claim.commit(data)
     except BaseException:
         claim.abandon()

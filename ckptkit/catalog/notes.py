@@ -52,7 +52,12 @@ def write_notes(run: Run, notes: RunNotes) -> None:
         "round": notes.round,
         "roll_backs": notes.roll_backs,
     }
-    run.storage.write_bytes(run.storage.join(run.path, names.RUN_NOTES), json.dumps(body).encode() + b"\n")
+    storage, path = run.storage, run.storage.join(run.path, names.RUN_NOTES)
+    if not storage.can_rename(run.path) and names.RUN_NOTES in storage.names(run.path):
+        if not storage.can_remove(run.path):
+            return  # nothing can be pruned there, and each manifest has the roll-backs too
+        storage.remove(path)  # a run that is found without notes keeps its history
+    storage.write_bytes(path, json.dumps(body).encode() + b"\n")
 
 
 def _dump_rule(rule: Rule) -> dict[str, Any]:

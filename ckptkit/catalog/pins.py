@@ -35,7 +35,8 @@ def pin(record: Committed) -> None:
         # The pin is acknowledged next, so it must last.
         storage.sync_dir(record.path)
         while {names.MARKER, names.MANIFEST} <= set(listing := storage.names(record.path)):
-            # MERGE can_remove
+            if not storage.can_remove(record.path):  # the marker has stayed since the save
+                return
             if time.monotonic() >= deadline:
                 break
             time.sleep(0.02)

@@ -174,9 +174,10 @@ def _look(storage: Storage, path: str) -> Record:
     def damaged(message: str) -> Record:
         return Record(storage, path, slot, Status.DAMAGED, entries, problems=(Problem(names.MANIFEST, message),))
 
+    # Where files cannot be renamed, a writer that is killed can leave its manifest empty.
+    if names.MARKER in entries and entries.get(names.MANIFEST, Entry(0)).size == 0:
+        return Record(storage, path, slot, Status.INCOMPLETE, entries)
     if names.MANIFEST not in entries:
-        if names.MARKER in entries:
-            return Record(storage, path, slot, Status.INCOMPLETE, entries)
         if any(map(names.is_content, entries)):
             return damaged("the file is missing, as after a copy that did not finish")
         return Record(storage, path, slot, Status.ABSENT, entries)

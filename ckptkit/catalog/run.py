@@ -15,8 +15,6 @@ from ckptkit.storage.parallel import for_each
 
 MAX_LISTINGS = 20
 
-_REQUESTS_AT_ONCE = 16
-
 
 @dataclass(frozen=True)
 class Run:
@@ -49,8 +47,7 @@ class Run:
 
     def inspect_all(self, slots: list[Slot]) -> dict[Slot, Record]:
         found: dict[Slot, Record] = {}
-        threads = _REQUESTS_AT_ONCE if self.storage.is_remote else 1
-        for_each(slots, lambda slot, _: found.update({slot: self.inspect(slot)}), 0, threads)
+        for_each(slots, lambda slot, _: found.update({slot: self.inspect(slot)}), 0, self.storage.requests_at_once)
         return {slot: found[slot] for slot in slots}
 
     def records(self) -> dict[Slot, Record]:

@@ -56,7 +56,7 @@ class OpenFiles:
             for idle in [name for name, handle in self._handles.items() if not handle.users][:1]:
                 self._handles.pop(idle).closer.close()
         # On a store, the cache also joins the many small reads of a header into a few requests.
-        once = not (self._loading or self._storage.is_remote)
+        once = not (self._loading or self._storage.has_costly_reads)
         closer = ExitStack()
         return _Handle(closer.enter_context(self._storage.open(path, once=once)), closer)
 

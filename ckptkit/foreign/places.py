@@ -105,7 +105,7 @@ class Folder(Place):
         storage = self.session.storage
         try:
             listed = storage.entries(self.path)
-            unlisted = set() if storage.is_remote else set(storage.names(self.path)).difference(listed)
+            unlisted = set(storage.names(self.path)).difference(listed) if storage.has_links else set()
         except OSError as error:
             if error.filename in (None, self.path):
                 raise

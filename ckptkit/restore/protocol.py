@@ -89,7 +89,7 @@ def prepare(
     plan.check(title, options.advice)
 
     generator_states = source.allocate(contents.rng if options.rng else None)
-    room = _room_for_blocks(plan, ranks_on_host) if record.storage.is_remote else 0
+    room = _room_for_blocks(plan, ranks_on_host) if record.storage.has_costly_reads else 0
     attempt.on_every_rank(
         lambda: source.read_into(
             plan.fresh + generator_states, later=plan.in_place, every_block=call.size == 1, room=room

@@ -98,6 +98,9 @@ class Saver:
 
     def prepare_buffer(self, forecast: Forecast) -> None:
         """Get the host buffer ready on a thread, so that the first background save stalls no longer than the rest."""
+        run = self._access.writer.run
+        if not run.storage.can_write_in_background(run.path):
+            return
         self._staging.prepare(
             forecast.size_to_stage(), forecast.memory_for_this_rank(host.free_memory()), forecast.device
         )
@@ -183,7 +186,14 @@ class Saver:
         return save
 
     def _stage(self, save: Save, free_memory: int | None) -> bool:
-        """Copy the tensors that this rank writes, so that the live state may change. False if they don't fit."""
+        """Copy the tensors that this rank writes, so that the live state may change. False if it can't."""
+        run = self._access.writer.run
+        if not run.storage.can_write_in_background(run.path):
+            self._warn_once(
+                f"saves to {run.path} run in the foreground, since that mount closes a file when a child process ends. "
+                "For rclone, mount with --vfs-cache-mode writes. In steps(), background=False silences this."
+            )
+            return False
         listed = [save.captured.tensors[name] for name in save.assignment.tensor_names]
         share = free_memory and free_memory // save.assignment.ranks_on_host
         copies = self._staging.copy([each.tensor for each in listed], share)

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
+from ckptkit.locks import ForkSafeLock
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Lock, Reader, Storage, Writer, read_bytes
 from ckptkit.storage.retries import Retrier
 from ckptkit.storage.temporary import temporary_name
@@ -24,8 +24,12 @@ _PACKAGES = {
     **dict.fromkeys(("gs", "gcs"), "gcsfs"),
     **dict.fromkeys(("abfs", "abfss", "az"), "adlfs"),
 }
+_ONLY_A_FILE = (
+    "The URL has a query or a fragment ('?...' or '#...'), so it can only name a single file. "
+    "For a directory, leave that part out and give the driver's settings in storage_options"
+)
 _CACHED_PAGES = 64
-_memory_turn = threading.Lock()
+_memory_turn = ForkSafeLock()
 
 
 def check_driver(scheme: str) -> None:
@@ -38,9 +42,11 @@ def check_driver(scheme: str) -> None:
 
 
 class RemoteStorage(Storage):
-    """A directory that does not exist is an empty one, as in a bucket."""
+    """Files behind an fsspec driver. A directory that does not exist counts as empty, as it does in a bucket."""
 
-    is_remote = True
+    has_costly_reads = True
+    may_act_after_failure = True
+    requests_at_once = CONNECTIONS
 
     def __init__(self, url: str, shown_as: str, options: dict[str, Any], retrier: Retrier) -> None:
         self.retrier = retrier
@@ -50,14 +56,14 @@ class RemoteStorage(Storage):
         self._has_directories = not self._has_buckets and self._scheme != "memory"
         self._has_seen_bucket = False
         self._driver: tuple[int, Any] | None = None
-        self._connecting = threading.Lock()
+        self._connecting = ForkSafeLock()
         # Drivers with an event loop are made for threads. Others may have a single connection.
         self._is_concurrent = fsspec.get_filesystem_class(self._scheme).async_impl
-        self._turn: AbstractContextManager[Any] = _memory_turn if self._scheme == "memory" else threading.Lock()
+        self._turn: AbstractContextManager[Any] = _memory_turn if self._scheme == "memory" else ForkSafeLock()
 
     @property
     def fs(self) -> Any:
-        """A driver of our own, since settings are changed on it; and a new one after a fork."""
+        """The fsspec driver. It is not shared, since its settings are changed, and it is made again after a fork."""
         with self._connecting:
             if self._driver is None or self._driver[0] != os.getpid():
                 self._driver = os.getpid(), self._connect()
@@ -68,11 +74,11 @@ class RemoteStorage(Storage):
         return fsspec.core.url_to_fs(self._url, **options)[0]
 
     def native(self, path: str) -> str:
-        """As the driver names it. A signed URL keeps its signature."""
+        """The driver's own name for a path. A signed URL keeps its signature."""
         return self.fs._strip_protocol(self._url.rstrip("/") if path == self._shown_as else path)  # type: ignore[no-any-return]
 
     def request(self, path: str, call: Callable[[Any, str], T], *, repeatable: bool = True) -> T:
-        """`call(driver, native path)`."""
+        """Run `call(driver, native path)`, translating its errors, and retrying it if it is `repeatable`."""
 
         def attempt() -> T:
             with nullcontext() if self._is_concurrent else self._turn:
@@ -85,7 +91,8 @@ class RemoteStorage(Storage):
         return (self.retrier.call if repeatable else self.retrier.once)(path, attempt)
 
     def join(self, directory: str, name: str) -> str:
-        return directory + name if directory.endswith("/") else f"{directory}/{name}"
+        self._check_directory(directory)
+        return _joined(directory, name)
 
     def split(self, path: str) -> tuple[str, str]:
         scheme, _, rest = path.partition("://")
@@ -99,12 +106,22 @@ class RemoteStorage(Storage):
         return fsspec.utils.tokenize(path, sorted(self._options.items()))  # type: ignore[no-any-return]
 
     def stat(self, path: str) -> Entry:
+        with self._explaining_query(path):
+            return self._stat(path)
+
+    def _stat(self, path: str) -> Entry:
         return _entry(self.request(path, lambda fs, native: fs.info(native)))
 
     def names(self, directory: str) -> list[str]:
         return list(self.entries(directory))
 
     def entries(self, directory: str) -> dict[str, Entry]:
+        with self._explaining_query(directory):
+            entries = self._entries(directory)  # first, so that a file still raises NotADirectoryError
+        self._check_directory(directory)
+        return entries
+
+    def _entries(self, directory: str) -> dict[str, Entry]:
         def list_it(fs: Any, native: str) -> dict[str, Entry]:
             found = {info["name"].rstrip("/"): info for info in fs.ls(native, detail=True)}
             if (itself := found.pop(native.rstrip("/"), None)) and itself["type"] == "file" and itself["size"]:
@@ -131,7 +148,7 @@ class RemoteStorage(Storage):
 
     @contextmanager
     def create(self, path: str, size: int | None = None) -> Iterator[Writer]:
-        """A bucket shows an object only when its upload is complete. Elsewhere a rename does that."""
+        """Upload straight to a bucket, which shows only whole objects. Elsewhere, use a temporary name."""
         directory, name = self.split(path)
         target = path if self._has_buckets else self.join(directory, temporary_name(name))
         upload = _Upload(self, target)
@@ -162,7 +179,7 @@ class RemoteStorage(Storage):
         fs.pipe_file(native, data, mode="create")
 
     def duplicate(self, source: str, target: str) -> None:
-        """Through this process: not every driver can copy, and some return before the copy is done."""
+        """Copy through this process, since not every driver can copy, and some return before the copy is done."""
         with self.open(source, once=True) as reader, self.create(target, reader.size) as writer:
             for offset in range(0, reader.size, BLOCK_SIZE):
                 writer.write_block(offset, memoryview(read_bytes(reader, offset, BLOCK_SIZE)))
@@ -181,7 +198,15 @@ class RemoteStorage(Storage):
         with suppress(FileNotFoundError):
             self.request(path, lambda fs, native: fs.rm_file(native))
 
+    def can_remove(self, directory: str) -> bool:
+        try:
+            self.remove(self.join(directory, temporary_name("trial")))  # a store checks the right before the name
+        except PermissionError:
+            return False
+        return True
+
     def make_dir(self, path: str) -> None:
+        self._check_directory(path)
         if self._has_directories:  # elsewhere it would create a bucket
             self.request(path, lambda fs, native: fs.makedirs(native, exist_ok=True))
 
@@ -202,8 +227,29 @@ class RemoteStorage(Storage):
     def lock(self, path: str) -> Lock | None:
         return None
 
+    def _can_be_directory(self, path: str) -> bool:
+        """False if the driver would list this path in one place and put the files below it in another."""
+        if path != self._shown_as or not ("?" in self._url or "#" in self._url):
+            return True
+        strip = fsspec.get_filesystem_class(self._scheme)._strip_protocol
+        return bool(strip(_joined(path, "name")) == _joined(strip(self._url.rstrip("/")), "name"))
+
+    def _check_directory(self, path: str) -> None:
+        # Dropping the query instead would make `run?lr=1` and `run?lr=2` resume from each other.
+        if not self._can_be_directory(path):
+            raise ValueError(f"{path} cannot be used as a directory. {_ONLY_A_FILE}")
+
+    @contextmanager
+    def _explaining_query(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EINVAL) and not self._can_be_directory(path):
+                error.strerror = f"{error.strerror}. {_ONLY_A_FILE}"
+            raise
+
     def _check_bucket(self, path: str) -> None:
-        """Drivers report a missing bucket like a missing file."""
+        """Raise if the bucket is missing, which drivers report like a missing file."""
         if self._has_buckets and not self._has_seen_bucket:
             try:
                 self.fs.info(self.native(path).partition("/")[0])
@@ -216,7 +262,7 @@ class RemoteStorage(Storage):
 
 
 class RangeReader:
-    """`fetch` fills a buffer, or raises FileNotFoundError if the object is gone. Small reads share pages."""
+    """Reads an object in ranges through `fetch`, which raises FileNotFoundError if the object is gone."""
 
     threads = CONNECTIONS
 
@@ -247,7 +293,7 @@ class RangeReader:
 
 
 class _Upload:
-    """A small file in one request. A large one as the driver's own stream, which only the driver can retry."""
+    """Uploads a small file in one request, and a large one as the driver's stream, which only the driver can retry."""
 
     threads = 1
 
@@ -271,12 +317,16 @@ class _Upload:
             self._storage.request(self._path, lambda *_: self._stream.close(), repeatable=False)
 
     def abort(self) -> None:
-        """Closing a driver's buffered file would publish it, and so would collecting it."""
+        """Drop the upload. Closing a driver's buffered file would publish it, and so would collecting it."""
         if isinstance(self._stream, fsspec.spec.AbstractBufferedFile):
             self._stream.closed = True
             self._storage.request(self._path, lambda *_: self._stream.discard(), repeatable=False)
         elif self._stream is not None:
             self.finish()  # under its temporary name
+
+
+def _joined(directory: str, name: str) -> str:
+    return directory + name if directory.endswith("/") else f"{directory}/{name}"
 
 
 def _entry(info: dict[str, Any]) -> Entry:

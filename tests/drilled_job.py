@@ -1,0 +1,71 @@
+"""A training script for `ckptkit drill`. Its arguments are the run's directory and the faults to plant."""
+
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import DataLoader
+
+import ckptkit
+
+run, flags = Path(sys.argv[1]), set(sys.argv[2:])
+if "RANK" in os.environ:
+    dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(), nn.Linear(32, 1))
+ema, for_evaluation = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn()), nn.Linear(32, 1)
+wrapped = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+scaler, generator = torch.amp.GradScaler("cpu", 4.0), torch.Generator().manual_seed(1)
+loader = DataLoader(torch.randn(64, 8), batch_size=4, shuffle=True)
+loader = loader if "loader" in flags else ckptkit.ResumableLoader(loader)
+
+state = {"model": wrapped, "optimizer": optimizer, "scheduler": scheduler, "ema": ema, "scaler": scaler}
+state |= {"loader": loader, "generator": generator, "seen": 0}
+state = {name: value for name, value in state.items() if name not in flags}
+directory = run / str(time.time()) if "new directory" in flags else run
+manager = ckptkit.CheckpointManager(directory, mirror=f"{run}-mirror" if "mirror" in flags else None)
+if manager.restore(state) and "raises" in flags:
+    raise KeyError("only on a resume")
+if "no steps" in flags:
+    sys.exit()
+
+total, seen = 4 if "short" in flags else 1000, 0
+batches = iter(loader) if "loader" in flags else loader.cycle()
+try:
+    for step in manager.steps(state, total, every=2):
+        if "hangs" in flags:
+            Path(f"{run}.pid{os.environ.get('RANK', '')}").write_text(str(os.getpid()))
+            time.sleep(600)
+        state["seen"], seen = state.get("seen", 0) + 1, seen + 1
+        if "warm-up" in flags:
+            optimizer.param_groups[0]["lr"] = 0.01 * seen / 100
+        batch = next(batches) + torch.randn(8, generator=generator) * (seen if "counter" in flags else state["seen"])
+        scaler.scale(wrapped(batch).square().mean()).backward()
+        if step % (100 if "never steps" in flags else 4 if "accumulates" in flags else 1) == 0:
+            for parameter in model.parameters() if "noisy" in flags else ():
+                parameter.grad *= 1 + 1e-5 * torch.tensor(
+                    [random.SystemRandom().random() for _ in parameter.view(-1)]
+                ).view_as(parameter)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            scheduler.step()
+        if "late ema" not in flags or step == 5:
+            ema.update_parameters(model)
+        for_evaluation.load_state_dict(model[2].state_dict())
+        if "files" in flags:
+            for name in ("old.pt", "new.pt"):
+                ckptkit.save(step, run.parent / name)
+            assert ckptkit.load(run.parent / "old.pt") == step
+            manager.request_save({"loss": 1.0})
+            manager.pin(manager.checkpoints()[0])
+finally:
+    (run.parent / "after the loop").touch()

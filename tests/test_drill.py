@@ -1,0 +1,143 @@
+"""`ckptkit drill`, on a real script with planted faults."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import pytest
+
+import ckptkit
+from tests.support import ROOT, command, tree_of
+
+PYTHON = [sys.executable, str(ROOT / "tests/drilled_job.py")]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+    PYTHON[1],
+]
+
+slow = pytest.mark.drills
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path_factory, monkeypatch):
+    """No drill leaves a file in it."""
+    monkeypatch.setattr(tempfile, "tempdir", str(directory := tmp_path_factory.mktemp("scratch")))
+    yield directory
+    assert not list(directory.glob("ckptkit*"))
+
+
+def drill(run, *flags, launcher=PYTHON, options=()):
+    status, output, _ = command("drill", "--json", *options, "--", *launcher, run, *flags)
+    return status, json.loads(output)
+
+
+def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
+    subprocess.run([*PYTHON, run, "short", "mirror"], check=True)
+    (tmp_path / "after the loop").unlink()
+    ckptkit.save("precious", tmp_path / "old.pt")
+    run.rename(tmp_path / "lost with its machine")
+    script = tmp_path / "job.sh"
+    script.write_text(f'"$@"\ntouch "{tmp_path}/next line"\n')
+    before = tree_of(tmp_path)
+    status, output, _ = command("drill", "--", "sh", script, *PYTHON, run, "mirror", "files")
+    assert status == 0 and "Resumed from step 7, the script reached step 10 bit for bit" in output
+    assert "A checkpoint takes" in output and "new.pt" in output
+    (tmp_path / "new.pt").unlink()
+    assert tree_of(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["ema"], "`ema` (AveragedModel) changed"),
+        pytest.param(["ema", "late ema"], "`ema` (AveragedModel) changed", marks=slow),
+        pytest.param(["scheduler"], "`scheduler` (StepLR) changed", marks=slow),
+        pytest.param(["scaler"], "`scaler` (GradScaler) changed", marks=slow),
+        pytest.param(["optimizer"], "`optimizer` (AdamW) changed", marks=slow),
+        (["loader"], "put `loader` into the state"),
+        pytest.param(["generator"], "add `generator`", marks=slow),
+        pytest.param(["counter"], "`seen` is 6 and then 3", marks=slow),
+        pytest.param(["counter", "noisy"], "`seen` is 6 and then 3", marks=slow),
+        pytest.param(["warm-up"], "a warm-up starts again", marks=slow),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_a_planted_fault_is_caught(run, flags, cause):
+    status, result = drill(run, *flags)
+    assert status == 1 and cause in " ".join(result["causes"][:2]), result
+    assert not run.exists()
+
+
+@slow
+@pytest.mark.parametrize(("flags", "status"), [((), 0), (("loader",), 1)])
+def test_on_two_ranks(run, flags, status):
+    found, result = drill(run, *flags, launcher=TORCHRUN)
+    assert (found, result["ranks"]) == (status, 2)
+
+
+@slow
+def test_noise_is_not_blamed_on_the_script(run):
+    status, result = drill(run, "noisy")
+    assert status == 2 and "Noise hides the answer" in result["headline"]
+    assert result["distance"] > 0 and result["distance_between_resumes"] > 0
+
+
+@slow
+def test_halfway_follows_an_optimizers_step(run):
+    status, result = drill(run, "accumulates", options=["--steps=9"])
+    assert status == 0 and "from step 4," in result["headline"] and not result["notes"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "status", "message"),
+    [
+        ("short", 2, "too few steps left: pass --steps 4"),
+        pytest.param("no steps", 2, "never calls steps()", marks=slow),
+        pytest.param("never steps", 2, "ask for more steps", marks=slow),
+        pytest.param("raises", 1, "KeyError: 'only on a resume'", marks=slow),
+        pytest.param("new directory", 1, "started again from step 0", marks=slow),
+    ],
+)
+def test_a_script_that_cannot_be_drilled_or_cannot_resume(run, tmp_path, flag, status, message):
+    found, result = drill(run, flag)
+    assert found == status and message in result["headline"] + result["output"]
+    assert not (tmp_path / "after the loop").exists()
+
+
+def test_a_command_that_is_missing_fails_or_takes_too_long(tmp_path):
+    assert command("drill", "--", tmp_path / "absent")[0] == 2
+    status, output, _ = command("drill", "sh", "-c", "echo its own words; exit 3")
+    assert status == 2 and "its own words" in output and "exit status 3" in output
+    status, output, _ = command(
+        "drill", "--timeout=0.5", "sh", "-c", f"setsid sleep 600 & echo $! > {tmp_path}/pid; wait"
+    )
+    assert status == 2 and "--timeout" in output and not is_alive(tmp_path / "pid")
+
+
+def is_alive(pid_file):
+    try:
+        return psutil.Process(int(pid_file.read_text())).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_process_and_no_file(run, tmp_path, scratch, number):
+    line = [sys.executable, "-m", "ckptkit", "drill", "--", *TORCHRUN, run, "hangs"]
+    with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(scratch)}) as process:
+        while len([each for each in tmp_path.glob("*.pid*") if each.read_text()]) < 2:
+            assert process.poll() is None
+            time.sleep(0.1)
+        process.send_signal(number)
+    assert process.returncode == 128 + number and not any(map(is_alive, tmp_path.glob("*.pid*")))
