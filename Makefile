@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 MINIO ?= $(or $(shell command -v minio),$(VENV)/minio/bin/minio)
+DEMO := build/demo
 # What only test-mounts and test-windows need.
 TOOLS ?= build/tools
 WINDOWS := $(abspath $(TOOLS))/windows
@@ -31,11 +32,24 @@ test-windows: $(WINDOWS)/.ready
 		WINEDLLOVERRIDES='ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d' \
 		wine $(WINDOWS)/python/python.exe -m pytest -p no:cacheprovider -m "not s3 and not mount" </dev/null
 
+# It installs nothing, and uses the torch that PYTHON already has.
+test-gpu:
+	$(PYTHON) -m benchmarks.gpu
+
 torture: $(READY) $(MINIO)
 	$(BIN)/pytest -n 2 tests/proofs --torture --minio=$(MINIO)
 
-demo: $(READY)
-	$(BIN)/python examples/demo.py
+# It sees the packages of PYTHON, so a torch that is already there is used. Otherwise it gets the tested one.
+demo: $(DEMO)/.ready
+	$(DEMO)/bin/python examples/demo.py
+
+$(DEMO)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(DEMO)
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
+		> "$$($(DEMO)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(DEMO)/bin/python -c 'import torch' 2>/dev/null || $(DEMO)/bin/pip install --quiet $$(grep ^torch== requirements-dev.txt)
+	$(DEMO)/bin/pip install --quiet --editable .
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
-"""Train, kill the run during a save, damage a checkpoint, verify, resume, and compare: `make demo`."""
+"""A run is killed in a save, damaged, and loses its disk, and still ends bit for bit: `make demo`."""
 
 import glob
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ import ckptkit
 
 TRAIN = [sys.executable, str(Path(__file__).with_name("train.py"))]
 KILL_FROM_STEP = 250
+LOSE_THE_DISK_FROM_STEP = 400
 
 
 def say(text: str) -> None:
@@ -31,6 +34,14 @@ def kill_during_a_save(run: Path) -> Path | None:
     raise SystemExit("the run ended before it could be caught in a save")
 
 
+def kill_once_mirrored(run: Path, mirror: Path) -> None:
+    with subprocess.Popen([*TRAIN, run, mirror]) as training:
+        while training.poll() is None:
+            if any(each.step >= LOSE_THE_DISK_FROM_STEP for each in ckptkit.CheckpointManager(mirror).checkpoints()):
+                training.kill()
+            time.sleep(0.02)
+
+
 def flip_a_bit(path: Path) -> None:
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
@@ -38,7 +49,7 @@ def flip_a_bit(path: Path) -> None:
 
 
 def main(root: Path) -> None:
-    reference, run = root / "uninterrupted", root / "unlucky"
+    reference, run, mirror = root / "uninterrupted", root / "unlucky", root / "mirror"
     say("A run that nothing disturbs")
     subprocess.run([*TRAIN, reference], check=True)
 
@@ -52,10 +63,14 @@ def main(root: Path) -> None:
     flip_a_bit(newest / "model.safetensors")
     print("exit status", subprocess.run([sys.executable, "-m", "ckptkit", "verify", run]).returncode, flush=True)
 
-    say("The same command resumes")
-    subprocess.run([*TRAIN, run], check=True)
+    say("The run resumes, now with a mirror, until its machine is lost")
+    kill_once_mirrored(run, mirror)
+    shutil.rmtree(run)
 
-    expected, actual = (ckptkit.CheckpointManager(directory).load() for directory in (reference, run))
+    say("The local directory is gone, and the same command resumes from the mirror")
+    subprocess.run([*TRAIN, run, mirror], check=True)
+
+    expected, actual = (ckptkit.CheckpointManager(directory).load() for directory in (reference, mirror))
     for name in ("model", "examples"):
         torch.testing.assert_close(actual[name], expected[name], rtol=0, atol=0)
     torch.testing.assert_close(actual["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""A small network that learns two spirals, and resumes by itself: python examples/train.py runs/spirals"""
+"""A small network that learns two spirals, and resumes by itself: python examples/train.py DIRECTORY [MIRROR]"""
 
 import sys
 from typing import Any
@@ -18,7 +18,7 @@ def spirals(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     return radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1) + 0.02 * torch.randn(count, 2), labels
 
 
-def main(directory: str) -> None:
+def main(directory: str = "runs/spirals", mirror: str | None = None) -> None:
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Linear(2, 1024),
@@ -35,7 +35,7 @@ def main(directory: str) -> None:
 
     state: dict[str, Any] = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "examples": 0}
     keep = [ckptkit.Last(3), ckptkit.Best("val_loss", "min", weights_only=True)]
-    manager = ckptkit.CheckpointManager(directory, keep=keep)
+    manager = ckptkit.CheckpointManager(directory, keep=keep, mirror=mirror)
     restored = manager.restore(state)  # steps() would do this by itself
     print(f"resuming after step {restored.step}" if restored else "starting afresh", flush=True)
     for step in manager.steps(state, TOTAL_STEPS, every=SAVE_EVERY):
@@ -53,4 +53,4 @@ def main(directory: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "runs/spirals")
+    main(*sys.argv[1:])

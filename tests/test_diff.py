@@ -69,7 +69,7 @@ def test_one_bit_shows_in_any_dtype(save, dtype):
     first = torch.full((3,), 2**62 if dtype is torch.int64 else 1).to(dtype)
     second = first.clone()
     second.view(torch.uint8)[0] ^= 1
-    assert diff(save("a", {"x": first}), save("b", {"x": second}))[1]["x"]["elements"] == 1
+    assert diff(save("a", {"model": {"x": first}}), save("b", {"model": {"x": second}}))[1]["model.x"]["elements"] == 1
 
 
 def test_the_summary_comes_first(tmp_path):

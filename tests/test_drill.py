@@ -74,7 +74,7 @@ def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
 )
 def test_a_planted_fault_is_caught(run, flags, cause):
     status, result = drill(run, *flags)
-    assert status == 1 and cause in " ".join(result["causes"][:2]), result
+    assert status == 1 and cause in result["causes"][0], result
     assert not run.exists()
 
 

@@ -22,6 +22,7 @@ def test_the_demo():
     output = output_of(sys.executable, ROOT / "examples" / "demo.py")
     for expected in ("incomplete", "mismatch in tensor 4.weight", "exit status 1", "resuming after", "bit for bit"):
         assert expected in output
+    assert "resuming after" in output.partition("The local directory is gone")[2]
 
 
 def test_the_slurm_script_requeues_a_job_that_saved_for_the_signal(tmp_path, run):

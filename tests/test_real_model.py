@@ -1,14 +1,22 @@
 """distilgpt2, from the Hugging Face Hub."""
 
+import copy
+import os
+import resource
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import xxhash
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ckptkit import CheckpointManager, CheckpointWarning
-from tests.support import flip_bit, tensor_range
+from ckptkit import CheckpointManager, CheckpointWarning, load_weights
+from tests.ranks import on_ranks
+from tests.support import ROOT, assert_same, command, flip_bit, tensor_range
 
 NAME = "distilbert/distilgpt2"
 
@@ -33,6 +41,58 @@ def digests(tensors):
 def everything(state):
     moments = [moment for each in state["optimizer"].state.values() for moment in each.values()]
     return digests([*state["model"].parameters(), *moments])
+
+
+def cap_memory():
+    """From here on there is room for 256 MiB more, and the state takes 940."""
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (256 << 20), -1))
+
+
+def job(rank, directory, fate):
+    torch.manual_seed(0 if fate != "resumes" else 1)
+    manager, state = CheckpointManager(directory), training_state(AutoModelForCausalLM.from_pretrained(NAME))
+    if fate == "runs through":
+        return [train(state) or everything(state) for _ in range(3)]
+    for step in manager.steps(state, 3, every=2, background=False):
+        if step == 3 and fate == "is killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        train(state)
+    at_the_end = everything(state)
+    cap_memory()
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        copy.deepcopy(state["model"])
+    manager.restore(state, 2)
+    return [everything(state), at_the_end]
+
+
+def test_distilgpt2_is_killed_resumes_bit_for_bit_and_rolls_back_with_no_room_for_a_copy(run):
+    (expected,), killed, (found,) = (on_ranks(1, job, run, fate) for fate in ("runs through", "is killed", "resumes"))
+    assert killed == [None] and found == expected[1:]
+
+
+def test_a_lora_checkpoint_and_an_export_load_with_from_pretrained(run, tmp_path):
+    from peft import PeftModel
+
+    subprocess.run([sys.executable, ROOT / "examples/lora.py", run, "--steps=2"], check=True)
+    (checkpoint,) = CheckpointManager(run).checkpoints()
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(NAME), Path(checkpoint.path, "extras"))
+    assert_same(dict(tuned.state_dict()), dict(load_weights(run)))
+    assert checkpoint.info["steps"] == 2 and any(
+        each.any() for name, each in tuned.named_parameters() if "lora_B" in name
+    )
+
+    merged, tokenizer = tuned.merge_and_unload(), AutoTokenizer.from_pretrained(NAME)
+
+    def write_extras(folder):
+        merged.config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+    CheckpointManager(tmp_path / "merged", extras=write_extras).save(1, {"model": merged})
+    assert command("export", tmp_path / "merged", tmp_path / "release")[0] == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "release")("a test") == tokenizer("a test")
+    assert digests(AutoModelForCausalLM.from_pretrained(tmp_path / "release").parameters()) == digests(
+        merged.parameters()
+    )
 
 
 def test_distilgpt2_falls_back_resumes_exactly_and_loads_with_from_pretrained(run):

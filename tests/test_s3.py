@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 import traceback
+import warnings
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -17,12 +18,13 @@ import torch
 
 import ckptkit
 from ckptkit import CheckpointManager, Last
+from ckptkit.mirror import keeper
 from ckptkit.storage import BLOCK_SIZE, locate, s3
 from tests import s3_server
 from tests.places import Place
 from tests.proxy import FAULTS
 from tests.ranks import on_ranks
-from tests.support import assert_same, marked, start_python
+from tests.support import assert_same, marked, start_python, step_dirs
 from tests.test_backends import LARGE
 from tests.test_file_systems import check_a_run_where_nothing_is_removed
 from tests.test_sharding import build, gathered, train
@@ -154,6 +156,32 @@ def test_a_store_without_conditional_writes(flaky, proxy):
 def test_a_key_that_may_not_delete(flaky, proxy):
     proxy.fault = lambda request: "403" if request.command == "DELETE" else None
     check_a_run_where_nothing_is_removed(flaky)
+
+
+def test_a_mirror_whose_key_may_not_delete_gets_over_a_copy_that_was_cut_short(bucket, flaky, proxy, run):
+    proxy.fault = lambda request: "403" if request.command == "DELETE" else None
+    bucket.fill("run/step-00000001", {".incomplete": b"token", "state.json": b"{}"})
+    manager = ckptkit.CheckpointManager(
+        run, mirror=ckptkit.Mirror(flaky / "run", keep=None, storage_options=flaky.options)
+    )
+    with warnings.catch_warnings(), manager:
+        warnings.filterwarnings("ignore", "could not clear")
+        manager.save(1, marked(1))
+    assert [each.path for each in bucket.manager().checkpoints()] == [
+        bucket / "run/step-00000001"
+    ] and bucket.verify().ok
+
+
+def test_a_mirror_catches_up_after_an_outage_of_its_store(bucket, flaky, proxy, run, monkeypatch):
+    monkeypatch.setattr(keeper, "LONGEST_RETRY", 0.05)
+    mirror = ckptkit.Mirror(flaky / "run", keep=[ckptkit.Last(1), ckptkit.Every(20)], storage_options=flaky.options)
+    manager = ckptkit.CheckpointManager(run, keep=ckptkit.Last(1), mirror=mirror, timeout=1)
+    with pytest.warns(ckptkit.CheckpointWarning, match="is failing"):
+        for step in manager.steps(marked(0), 50, every=1):
+            proxy.fault = lambda request, step=step: "503" if step < 50 else None
+            time.sleep(0.05)
+            assert len(step_dirs(run)) <= 5
+    assert [each.step for each in bucket.manager().checkpoints()] == [20, 40, 50]
 
 
 @pytest.mark.parametrize("refusal", ["400", "501"])

@@ -34,6 +34,7 @@ Keys = tuple[str, ...]
 GENERATORS = "global random numbers"
 """The name that stands for the global generators among the entries."""
 
+_BUILT_FROM_ONE_CONTAINER = ("Counter", "set", "frozenset", "torch.Size")
 _NOT_CONTENTS = ("type", "class", "about", "device", "stride", "parameter", "requires_grad", "factory", "coalesced")
 
 
@@ -144,6 +145,8 @@ def flatten_foreign(found: Format, opened: ExitStack) -> Flat:
             yield keys, _from_numpy(node)
         elif isinstance(node, tree.OpaqueTensor) and not any(map(tree.is_tensor, _below(node))):
             raise UnsupportedStateError(f"{'.'.join(keys)} in {path} is a {node.type}, whose values cannot be read")
+        elif isinstance(node, tree.Opaque) and node.type in _BUILT_FROM_ONE_CONTAINER and list(node.children) == [0]:
+            yield from walk(node.children[0], keys)
         elif isinstance(node, tree.Opaque) and not node.children:
             yield keys, Text(node.type)
         elif isinstance(node, dict | list | tuple | tree.Opaque):

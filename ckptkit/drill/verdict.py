@@ -106,14 +106,18 @@ def _suspects(first: Report, resumed: Report, apart: Comparison) -> list[str]:
         causes.append(
             "the learning rate or another setting differs: a scheduler is left out, or a warm-up starts again"
         )
+    if loaders := [f"`{name}`" for name in ours["loaders"]]:
+        causes.append(f"the data starts again: put {abbreviate(loaders)} into the state, as a ckptkit.ResumableLoader")
+    if generators := [f"`{name}`" for name in changed("generators")]:
+        causes.append(f"a generator is not in the state: add {abbreviate(generators)}")
     if counters := [
         f"`{name}` is {ours['counters'][name]} and then {theirs['counters'][name]}" for name in changed("counters")
     ]:
         causes.append(f"a counter lives in a variable, not in the state ({abbreviate(counters, 4)})")
-    if generators := [f"`{name}`" for name in changed("generators")]:
-        causes.append(f"a generator is not in the state: add {abbreviate(generators)}")
-    if loaders := [f"`{name}`" for name in ours["loaders"]]:
-        causes.append(f"the data starts again: put {abbreviate(loaders)} into the state, as a ckptkit.ResumableLoader")
+    if first.ranks > 2:
+        causes.append(
+            "on three or more ranks, DDP rounds its first step differently: run one backward pass before steps()"
+        )
     if GENERATORS in differing:
         causes.append(
             "code between the restore and the first step, such as iter(loader), draws random numbers or seeds them"

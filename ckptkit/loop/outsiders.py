@@ -4,7 +4,7 @@ import gc
 import inspect
 import random
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,6 +67,8 @@ class Outsiders:
                 if known is None or known.reference() is not each:
                     known = self._found[id(each)] = _Outsider(weakref.ref(each), _label(each, names))
                 known.digests[moment] = digest
+                if moment == "end" and isinstance(each, nn.Module) and _is_copy(each, modules):
+                    del self._found[id(each)]  # as one for evaluation is
 
     def report(self) -> dict[str, Any]:
         """The objects that are still alive, and what the script's own variables hold, as hints."""
@@ -125,6 +127,19 @@ def _digest(value: Any, saved: set[int]) -> str | None:
     tensors_by_index = {str(index): each for index, each in enumerate(parts) if isinstance(each, Tensor)}
     texts = [*fingerprints.checksums(tensors_by_index).values(), *(each for each in parts if isinstance(each, str))]
     return xxhash.xxh3_64_hexdigest(" ".join(texts).encode(errors="replace")) if texts else None
+
+
+def _is_copy(module: nn.Module, originals: list[nn.Module]) -> bool:
+    """Whether each of a module's tensors equals one of those of other modules."""
+
+    def tensors_of(modules: Iterable[nn.Module]) -> dict[str, Tensor]:
+        found = _parts([tensor for each in modules for tensor in _persistent_tensors(each)], 0)
+        return {str(index): each for index, each in enumerate(found) if isinstance(each, Tensor)}
+
+    copies, candidates = tensors_of(module.modules()), tensors_of(originals)
+    shapes = {each.shape for each in copies.values()}
+    known = fingerprints.complete({name: each for name, each in candidates.items() if each.shape in shapes})
+    return set(fingerprints.complete(copies).values()) <= set(known.values())
 
 
 def _persistent_tensors(module: nn.Module) -> Iterator[Tensor]:

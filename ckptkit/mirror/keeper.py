@@ -41,7 +41,7 @@ class MirrorKeeper:
         self._changed = threading.Condition()
         self._asked = self._answered = 0
         self._lacks_newest = False
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._thread: threading.Thread | None = None
         self._is_stopping = False
 
@@ -122,7 +122,7 @@ class MirrorKeeper:
             try:
                 with self._writer.lock.turn:
                     self._copy_all()
-            except Exception as error:
+            except BaseException as error:  # whoever waits must get an answer
                 failure = error
             with self._changed:
                 if failure is not None and self._failure is None and not self._is_stopping:

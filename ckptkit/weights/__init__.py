@@ -74,4 +74,4 @@ class _ReadOnUse(UserDict[str, Tensor]):
         return self.data.copy()
 
     def __reduce__(self) -> Any:
-        return self.data.__reduce_ex__(2)
+        return dict, (list(self.data.items()),)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from safetensors.torch import save as safetensors_bytes
@@ -13,7 +14,7 @@ import ckptkit
 from ckptkit import Last
 from tests.support import assert_same, command, marked
 
-RUN, FILE = "new/run", "dir/model.pt"
+RUN, MIRROR, FILE = "new/run", "far/run", "dir/model.pt"
 
 
 def save(place, step, version, **options):
@@ -52,25 +53,25 @@ class Scenario:
     def recover(self, place, version=8):
         return save(place, version, version, keep=Last(1))
 
-    def _restored(self, place):
+    def _restored(self, place, run=RUN, **options):
         state = marked(0)
         with quietly():
-            place.manager(RUN).restore(state, rng=False)
+            place.manager(run, **options).restore(state, rng=False)
         assert_same(state, marked(state["mark"]))
         return state["mark"]
 
-    def _check_no_new_damage(self, place):
-        if place.names(RUN):
+    def _check_no_new_damage(self, place, run=RUN):
+        if place.names(run):
             try:
-                items = place.verify(RUN).items
+                items = place.verify(run).items
             except ckptkit.NoCheckpointError:
                 items = ()
             faulty = tuple(item.path.rpartition("/")[2] for item in items if item.status in ("damaged", "unreadable"))
             assert faulty == self.damaged, f"{faulty} look damaged"
 
-    def _check_no_litter(self, place):
+    def _check_no_litter(self, place, run=RUN):
         # A damaged one may be rotated out, if the fault took the note that says so.
-        assert [name[:13] for name in place.steps(RUN) if name not in self.damaged] == ["step-00000009"]
+        assert [name[:13] for name in place.steps(run) if name not in self.damaged] == ["step-00000009"]
 
 
 class DropIn(Scenario):
@@ -124,7 +125,83 @@ def replace_file(place):
     return 4
 
 
+class Mirrored(Scenario):
+    """A version counts as acknowledged once it is in the mirror."""
+
+    def check(self, place, acknowledged):
+        # The machine is lost; or it is not, and the job is requeued on it, with the directory as it was.
+        assert self._restored(place, "another machine", mirror=place / MIRROR) >= acknowledged
+        assert self._restored(place, mirror=place / MIRROR) >= acknowledged
+        for run in (RUN, MIRROR):
+            self._check_no_new_damage(place, run)
+        with quietly():
+            self.recover(place, 9)
+        for run in (RUN, MIRROR):
+            assert self._restored(place, run) == 9
+            self._check_no_litter(place, run)
+
+    def recover(self, place, version=8):
+        return save_to_both(place, version, keep=Last(1))
+
+
+def save_to_both(place, step, run=RUN, **options):
+    with place.manager(run, mirror=place / MIRROR, **options) as manager:
+        manager.restore(marked(0))
+        manager.save(step, marked(step))
+    return step
+
+
+def with_a_stale_directory(place):
+    save_to_both(place, 1)
+    save_to_both(place, 2, "second machine")
+
+
+class FineTuning(Scenario):
+    """Each checkpoint has extras, and leaves a frozen tensor to a shared copy. Each version has another base."""
+
+    def recover(self, place, version=8):
+        return fine_tune(place, version)
+
+    def _restored(self, place):
+        state = tuning_state(0)
+        with quietly():
+            restored = place.manager(RUN).restore(state, rng=False)
+        assert state["model"].obj.weight.item() == state["mark"]
+        if restored and "its extras" not in place.verify(RUN).resume_from.note:
+            return state["mark"]
+        assert not restored, "its extras are damaged"
+        return 0
+
+    def _check_no_litter(self, place):
+        assert sorted(name[:6] for name in place.steps(RUN)) == ["frozen", "step-0"], place.names(RUN)
+
+
+def tuning_state(version):
+    model = torch.nn.Linear(1, 1)
+    model.weight.requires_grad_(False).fill_(version)
+    return {"model": ckptkit.Trainable(model), "mark": version}
+
+
+def write_extras(folder):
+    os.mkdir(f"{folder}/inner")
+    Path(folder, "inner/config.json").write_text("{}")
+
+
+def fine_tune(place, version):
+    with place.manager(RUN, keep=Last(1), extras=write_extras) as manager:
+        manager.restore(state := tuning_state(0))
+        state["model"].obj.weight.fill_(state.update(mark=version) or version)
+        return manager.save(version, state).step
+
+
 SCENARIOS = {
+    "a save to two places": Mirrored(
+        lambda place: save_to_both(place, 1), lambda place: save_to_both(place, 2, keep=Last(1)), 1
+    ),
+    "a requeue on a stale directory": Mirrored(
+        with_a_stale_directory, lambda place: save_to_both(place, 3, keep=Last(1)), 2
+    ),
+    "a fine-tune with extras": FineTuning(lambda place: fine_tune(place, 1), lambda place: fine_tune(place, 2), 1),
     "a first save": Scenario(lambda place: None, lambda place: save(place, 1, 1)),
     "a save that prunes": Scenario(two_saves, lambda place: save(place, 3, 3, keep=Last(1)), 2),
     "a second save of a step": Scenario(two_saves, lambda place: save(place, 2, 3), 2),
@@ -163,7 +240,25 @@ def export(place, version):
     return version * (command("export", place / "model.pt", place / "release", "--max-shard-size=8", "--force")[0] == 0)
 
 
+class Pinning(Scenario):
+    def check(self, place, acknowledged):
+        assert place.manager(RUN).checkpoints()[0].pinned or not acknowledged
+
+
+class Completing(Scenario):
+    def check(self, place, acknowledged):
+        """A weights-only copy is being given the rest of its files."""
+        (item,) = place.verify(MIRROR).items
+        assert item.status == "ok" and not (acknowledged and item.checkpoint.weights_only)
+
+
+def copy(place, *options):
+    return int(command("copy", place / RUN, place / MIRROR, "--step=2", *options)[0] == 0)
+
+
 COMMANDS = {
+    "pin": Pinning(two_saves, lambda place: int(command("pin", place / RUN, "--step=1")[0] == 0)),
+    "copy": Completing(lambda place: (two_saves(place), copy(place, "--weights-only")), copy),
     "seal": Sealing(lambda place: None, write_and_seal),
     "export": Exporting(lambda place: export(place, 1), lambda place: export(place, 2), 1),
 }

@@ -2,8 +2,11 @@
 
 import errno
 import itertools
+import logging
 import random
+import shutil
 import time
+import warnings
 from contextlib import ExitStack
 
 import pytest
@@ -11,8 +14,10 @@ import torch
 
 import ckptkit
 from ckptkit import CheckpointManager, Last
+from tests import s3_server
 from tests.places import Place
 from tests.proofs import ext4
+from tests.proofs.scenarios import quietly
 from tests.ranks import fork_server
 from tests.support import step_dirs
 
@@ -64,6 +69,54 @@ def test_sigkill_loses_no_acknowledged_save(place, method, torture, tally):
     place.save(1, "model.pt", backups=1)
     assert place.steps() == ["step-01000000"] and not [name for name in place.fs.find(place.root) if ".tmp" in name]
     tally("processes killed", kills)
+
+
+def mirror_for_ever(directory, mirror, options, pipe):
+    """Sends each step that has reached the mirror."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", ckptkit.CheckpointWarning)
+    logger = logging.getLogger("ckptkit")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(lambda record: record.msg.startswith("mirrored") and pipe.send(record.args[0]))
+    manager, state = CheckpointManager(directory, keep=Last(1), mirror=mirror, storage_options=options), state_of(0)
+    for step in manager.steps(state, 10**6, every=1):
+        assert step_in(state) == step - 1
+        state.update(state_of(step))
+
+
+@pytest.mark.parametrize("place", ["disk", pytest.param("s3", marks=pytest.mark.s3)], indirect=True)
+def test_machines_that_are_killed_lose_their_disks_and_come_back_stale(
+    place, tmp_path_factory, request, torture, tally
+):
+    chance, context, kills = random.Random(0), fork_server(), 100 if torture else 6
+    machines, options = [tmp_path_factory.mktemp("machine") / "run" for _ in range(2)], place.options
+    if not place.is_local:
+        proxy = request.getfixturevalue("proxy")
+        proxy.fault, options = lambda _: "503" if chance.random() < 0.02 else None, s3_server.options(proxy.port)
+    for _ in range(kills):
+        directory, (receiver, sender) = chance.choice(machines), context.Pipe(duplex=False)
+        process = context.Process(target=mirror_for_ever, args=(directory, place / "run", options, sender))
+        process.start()
+        sender.close()
+        mirrored, started = [receiver.recv()], time.monotonic()
+        mirrored.append(receiver.recv())
+        time.sleep(chance.uniform(0, 2) * (time.monotonic() - started))
+        if is_disk_lost := chance.random() < 0.5:  # first under the living process
+            shutil.rmtree(directory, ignore_errors=True)
+            time.sleep(chance.uniform(0, 0.1))
+        process.kill()
+        process.join()
+        if is_disk_lost:
+            shutil.rmtree(directory, ignore_errors=True)
+        with pytest.raises(EOFError):
+            while True:
+                mirrored.append(receiver.recv())
+        assert place.verify().ok
+        for each in machines:
+            with quietly():
+                loaded = CheckpointManager(each, mirror=place / "run", storage_options=place.options).load()
+            assert step_in(loaded) >= max(mirrored)
+    tally("machines killed beside a mirror", kills)
 
 
 @pytest.fixture
