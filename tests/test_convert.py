@@ -38,7 +38,7 @@ def test_a_runs_newest_a_step_or_the_best(run, tmp_path):
         assert_same(exported(run, tmp_path / f"{number}.safetensors", *options), marked(step)["model"])
     assert_same(exported(f"{saved[0].path}/model.safetensors", tmp_path / "one"), marked(0)["model"])
     damage(saved[3])
-    for options, code in ((["--step=3"], 1), (["--step=7"], 2), (["--best=acc:max"], 2), (["--key=model"], 2)):
+    for options, code in ((["--step=3"], 1), (["--step=7"], 2), (["--best=acc:max"], 2), (["--key=ema"], 2)):
         assert command("export", run, tmp_path / "out", *options)[0] == code and not tree_of(tmp_path / "out")
     assert "using step 2 instead" in command("export", run, tmp_path / "out")[2]
     assert_same(load_file(tmp_path / "out/model.safetensors"), marked(2)["model"])

@@ -65,9 +65,9 @@ def test_a_writer_that_prunes_the_source_meanwhile_is_no_damage(run, tmp_path, m
             manager.save(2, marked(2))
         copy_file(*arguments)
 
-    manager, copy_file = CheckpointManager(run, keep=Last(1)), copying._copy_file
+    manager, copy_file = CheckpointManager(run, keep=Last(1)), copying.copy_file
     manager.save(1, marked(1))
-    monkeypatch.setattr(copying, "_copy_file", overtaken)
+    monkeypatch.setattr(copying, "copy_file", overtaken)
     assert results(run, tmp_path / "far") == (0, {2: "copied"}) and step_dirs(tmp_path / "far") == ["step-00000002"]
 
 

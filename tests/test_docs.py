@@ -96,4 +96,6 @@ def test_links_lead_somewhere(page):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+        assert not anchor or anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings], (
+            anchor
+        )

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import ckptkit
 from ckptkit import CheckpointWarning, CorruptCheckpointError
-from ckptkit.storage.files import FileWriter
+from ckptkit.storage.files import FileReader, FileWriter
 from tests.support import assert_same, flip_bit, make_state, plain, run_python, start_python, tree_of
 
 BLOCK = 8 << 20
@@ -207,20 +207,35 @@ def test_a_deleted_file_is_missing_even_with_backups(path):
         ckptkit.load(path)
 
 
-def test_every_flipped_bit_is_found_or_harmless(path):
+def test_a_path_is_read_once_and_torch_gets_no_damaged_record(path, monkeypatch):
+    ckptkit.save([torch.zeros(3), torch.zeros(3 << 20)], path)
+    counts, seen, read_into = [], [], FileReader.read_into
+    monkeypatch.setattr(FileReader, "read_into", lambda *arguments: counts.append(read_into(*arguments)) or counts[-1])
+    ckptkit.load(path)
+    assert 1 <= sum(counts) / path.stat().st_size < 1.1
+    flip_bit(path, 6 << 20)
+    with pytest.raises(CorruptCheckpointError, match="checksum mismatch in tensor 1"):
+        ckptkit.load(path, map_location=lambda storage, _: seen.append(len(storage)) or storage)
+    assert seen == [12]
+
+
+@pytest.mark.parametrize("source", ["stream", "path"])
+def test_every_flipped_bit_is_found_or_harmless(path, source):
     obj = {"w": torch.arange(1.0, 9.0), "step": 3}
     ckptkit.save(obj, path)
     whole, found = path.read_bytes(), 0
-    for position in range(len(whole) * 8):
+    positions = range(0, len(whole) * 8, 1 if source == "stream" else 5)
+    for position in positions:
         altered = bytearray(whole)
         altered[position // 8] ^= 1 << position % 8
+        path.write_bytes(altered) if source == "path" else None
         try:
-            loaded = ckptkit.load(io.BytesIO(altered))
+            loaded = ckptkit.load(path if source == "path" else io.BytesIO(altered))
         except CorruptCheckpointError:
             found += 1
         else:
             assert_same(loaded, obj, f"with bit {position} flipped, the value")
-    assert found > len(whole) * 8 // 3
+    assert found > len(positions) // 3
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -89,6 +89,12 @@ class ZipTorchFile(TorchFile):
             raise ChecksumError(*self._name_damage(damaged))
         return None
 
+    def checking_reader(self) -> zip_contents.CheckingReader | None:
+        """A reader that checks the CRCs as it goes. None if the archive has none, or is compressed."""
+        records = self._all_records
+        can_check = any(each.crc for each in records) and not any(each.is_deflated for each in records)
+        return zip_contents.CheckingReader(self.place.reader, records) if can_check else None
+
     def open(self) -> Tree:
         if self.program is None:
             return super().open()

@@ -1,6 +1,7 @@
 """The bytes of a zip archive's records: reading them, and comparing them with their CRCs."""
 
 import threading
+from bisect import bisect_right
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +27,49 @@ def open_record(reader: Reader, record: ZipRecord) -> Reader:
 def damaged_records(reader: Reader, records: list[ZipRecord], meter: Meter) -> list[ZipRecord]:
     crcs = _stored_crcs(reader, [record for record in records if not record.is_deflated], meter)
     return [each for each in records if each.crc != (_inflated_crc(reader, each) if each.is_deflated else crcs[each])]
+
+
+class CrcMismatchError(Exception):
+    """A record that was read through a `CheckingReader` is damaged."""
+
+
+class CheckingReader:
+    """An archive whose stored records are compared with their CRCs as they are read, so that one pass does both.
+
+    The read that completes a damaged record raises, before its caller can use the bytes.
+    """
+
+    def __init__(self, reader: Reader, records: list[ZipRecord]) -> None:
+        self.size, self.threads = reader.size, reader.threads
+        self._reader, self._records, self._starts = reader, records, [each.start for each in records]
+        self._pieces: dict[ZipRecord, dict[int, tuple[int, int]]] = {record: {} for record in records}
+        self._turn = threading.Lock()
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        count, record = self._reader.read_into(offset, buffer), self._records[bisect_right(self._starts, offset) - 1]
+        if count and record.start <= offset <= record.start + record.size - count:
+            piece = zlib_ng.crc32(buffer[:count]), count
+            with self._turn:
+                if record in self._pieces:
+                    self._pieces[record][offset] = piece
+                    self._check_if_complete(record)
+        return count
+
+    def check_the_rest(self) -> None:
+        """Read the records that nobody has read whole."""
+        if damaged_records(self._reader, list(self._pieces), Meter()):
+            raise CrcMismatchError
+
+    def _check_if_complete(self, record: ZipRecord) -> None:
+        pieces, crc, position = self._pieces[record], 0, record.start
+        if sum(count for _, count in pieces.values()) < record.size:
+            return
+        while position in pieces:
+            crc, position = zlib_ng.crc32_combine(crc, *pieces[position]), position + pieces[position][1]
+        if position == record.start + record.size:
+            if crc != record.crc:
+                raise CrcMismatchError
+            del self._pieces[record]
 
 
 def _stored_crcs(reader: Reader, records: list[ZipRecord], meter: Meter) -> dict[ZipRecord, int]:

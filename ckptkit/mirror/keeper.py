@@ -138,13 +138,14 @@ class MirrorKeeper:
             with self._changed:
                 here = self._here
             self._refresh()
-            places.require_one_run(here, self.records)
-            if places.is_ahead(self.records, here):
+            readable = self._with_second_look(here)
+            places.require_one_run(readable, self.records)
+            if places.is_ahead(self.records, readable):
                 if not self._local.has_saved:
                     break  # a stale directory has nothing to give, and must prune nothing
                 raise DirectoryInUseError(f"another writer has saved to {self._writer.run.path}")
             self._set_pins()
-            wanted = selection.wanted(here, self.records, self._writer.pruner.rules, self._earlier or ())
+            wanted = selection.wanted(readable, self.records, self._writer.pruner.rules, self._earlier or ())
             with self._changed:
                 if here is self._here:
                     self._lacks_newest = max(here, default=None) in wanted
@@ -153,7 +154,8 @@ class MirrorKeeper:
                 if here is self._here:
                     break
                 continue
-            source = self._local.run.inspect(slot)
+            if (source := self._local.run.inspect(slot)).error is not None:
+                raise source.error
             try:
                 if not isinstance(source, Committed):
                     raise VanishedError(f"{source.path} is gone")
@@ -162,6 +164,13 @@ class MirrorKeeper:
                 given_up[slot] = self._give_up(source, error)
         if given_up and self._lacks_newest and (cause := given_up.get(max(self._here))) is not None:
             raise cause
+
+    def _with_second_look(self, here: Mapping[Slot, Record]) -> Mapping[Slot, Record]:
+        """A checkpoint that could not be read just after its save must not pass for one that needs no copy."""
+        records = {slot: self._local.run.inspect(slot) if each.error else each for slot, each in here.items()}
+        if records and (error := records[max(records)].error) is not None:
+            raise error
+        return records
 
     def _copy(self, source: Committed, slot: Slot, weights_only: bool, newest: Slot) -> None:
         writer, roll_backs = self._writer, source.manifest.roll_backs

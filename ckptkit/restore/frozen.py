@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ckptkit.catalog import commit, shared_copy
 from ckptkit.catalog.contents import Contents
-from ckptkit.catalog.records import Committed
+from ckptkit.catalog.records import Committed, Record
 from ckptkit.errors import DamageError, StateMismatchError, UnsupportedStateError, abbreviate
 from ckptkit.formats import tree
 from ckptkit.formats.frozen import FrozenTensor, LeftOut
@@ -76,7 +77,7 @@ class FrozenSource:
                 self._open_copy().read_into(now, later=later)
                 return
             except DamageError as damage:
-                copy = shared_copy.find(self._contents.record)
+                copy = self._record_of_copy
                 assert copy is not None
                 commit.note_damage(copy.storage, copy.path, str(damage))
                 cause = f"the shared copy {copy.path} is damaged ({damage})"
@@ -129,15 +130,17 @@ class FrozenSource:
                 request.target.copy_(part)
         return True
 
+    @cached_property
+    def _record_of_copy(self) -> Record | None:
+        return shared_copy.find(self._contents.record)
+
     def _why_no_copy(self) -> str | None:
-        if self._copy is not None:
-            return None
-        copy = shared_copy.find(self._contents.record)
+        copy = self._record_of_copy
         return "there is no shared copy" if copy is None else shared_copy.why_unusable(copy)
 
     def _open_copy(self) -> Source:
         if self._copy is None:
-            copy = shared_copy.find(self._contents.record)
+            copy = self._record_of_copy
             assert isinstance(copy, Committed)
             contents = self._opened.enter_context(Contents(copy))
             for node in contents.entries.values():  # a tensor that rank 0 lacked is listed under its holder's name

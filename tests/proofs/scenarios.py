@@ -40,6 +40,8 @@ class Scenario:
     action: Callable
     acknowledged_before: int = 0
     damaged: tuple[str, ...] = ()
+    is_long = False
+    """Whether the quick form of a proof takes only a sample of its faults."""
 
     def check(self, place, acknowledged):
         version = self._restored(place)
@@ -128,6 +130,8 @@ def replace_file(place):
 class Mirrored(Scenario):
     """A version counts as acknowledged once it is in the mirror."""
 
+    is_long = True
+
     def check(self, place, acknowledged):
         # The machine is lost; or it is not, and the job is requeued on it, with the directory as it was.
         assert self._restored(place, "another machine", mirror=place / MIRROR) >= acknowledged
@@ -158,6 +162,8 @@ def with_a_stale_directory(place):
 
 class FineTuning(Scenario):
     """Each checkpoint has extras, and leaves a frozen tensor to a shared copy. Each version has another base."""
+
+    is_long = True
 
     def recover(self, place, version=8):
         return fine_tune(place, version)

@@ -113,6 +113,8 @@ def test_a_fault_at_any_call(place, name, torture, tally):
         """The quick form gives each call on a disk every error, some once and some persistently; elsewhere a sample."""
         if place.root.startswith("s3"):
             return chance.sample(kinds, 1) if torture or number % 10 == len(name) % 10 else []
+        if scenario.is_long:
+            return chance.sample(kinds, 3 if torture else number % (3 if place.is_local else 9) == 0)
         if torture or "drop-in" in name:
             return kinds
         if place.is_local:
@@ -152,7 +154,7 @@ def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
     """The first is persistent, so it leaves the most to recover from. Each gets one second fault, or every eighth."""
     scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
     fresh, errors = copies(Place(str(tmp_path)), scenario), list(ERRORS.values())
-    for number in itertools.count():
+    for number in itertools.count(0, 9 if scenario.is_long else 1):
         for later in itertools.count(number % 8, 8) if torture else [chance.randrange(10 if "drop-in" in name else 90)]:
             first = Fault(number, chance.choice(errors), persistent=True, late=chance.random() < 0.5)
             second, copy = (

@@ -67,6 +67,8 @@ def check(scenario, files, acknowledged, root):
 def test_a_cut_at_any_call(tmp_path, name, torture, tally):
     disk, scenario = record(name, tmp_path / "disk", with_trials=torture or name == "a first save")
     cuts = list(disk.cuts(random.Random(0), 512 if torture else 4))
+    if scenario.is_long and not torture:
+        cuts = random.Random(0).sample(cuts, 60)
     for files, acknowledged in cuts:
         check(scenario, files, acknowledged, tmp_path / "after")
     assert len(cuts) > (2 if name == "pin" else 10)
