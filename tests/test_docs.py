@@ -19,7 +19,7 @@ from tests.support import ROOT, command, make_model, make_state, plain
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SNIPPETS = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for name, page in PAGES.items()}
 COMMANDS = {name: re.findall(r"^\$ ckptkit (.*)", page.read_text(), re.MULTILINE) for name, page in PAGES.items()}
-NEEDING_MORE = {"object-stores.md", "integrations.md"}
+NEEDING_MORE = {"object-stores.md", "integrations.md", "recipes.md"}
 
 
 def run_snippets(page, **more):
@@ -75,19 +75,22 @@ def test_the_snippets_for_frameworks(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("page", [name for name in PAGES if COMMANDS[name]])
+@pytest.mark.parametrize("page", [name for name in PAGES if COMMANDS[name] and name != "drill.md"])
 def test_the_commands_of_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     state = make_state(steps=1)
     with ckptkit.CheckpointManager("runs/gpt", keep=[ckptkit.Last(3), ckptkit.Best("val_loss", "min")]) as manager:
         for step in (1000, 2000, 3000):
-            manager.save(step, state, metrics={"val_loss": step})
+            manager.save(step, state | {"tokens": step}, metrics={"val_loss": step})
     os.makedirs("outputs/checkpoint-500")
     save_file(state["model"].state_dict(), "outputs/checkpoint-500/model.safetensors")
     torch.save(state["model"].state_dict(), "model.pt")
     torch.save({f"{name}_state_dict": value for name, value in plain(state).items()}, "last.pt")
     for line in COMMANDS[page]:
-        assert command(*shlex.split(line, comments=True))[::2] == (0, ""), line
+        if line.startswith("drill"):  # tests/test_recipes.py runs it on the example of that name
+            continue
+        status = 1 if line.startswith("diff") else 0
+        assert command(*shlex.split(line, comments=True))[::2] == (status, ""), line
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -83,7 +83,8 @@ class Disk:
         def naming(name, source_goes):
             def call(source, target=None, **options):
                 if not self._is_ours(source):
-                    return real[name](*filter(None, (source, target)), **options)
+                    real[name](*filter(None, (source, target)), **options)
+                    return
                 assert target is None or os.path.dirname(source) == os.path.dirname(target)
                 changes = {os.path.basename(source): None} if source_goes else {}
                 if target is not None:
