@@ -262,6 +262,13 @@ def test_a_repository_in_the_hubs_cache(tmp_path):
     assert problems(tmp_path) == ["model.safetensors: it links to nothing"]
 
 
+def test_a_configuration_of_a_scripts_own_may_hold_anything(run):
+    save_model(run / "step_1/optimized.pt")
+    (run / "step_1/config.json").write_text("[1, 2]")
+    assert chosen(run) == "step_1"
+    assert_same(ckptkit.load_weights(run), WEIGHTS)
+
+
 def test_a_saved_model_cannot_resume(run):
     save_model(run / "model.safetensors")
     assert [(item.status, item.can_resume) for item in ckptkit.verify(run).items] == [("unchecked", False)]

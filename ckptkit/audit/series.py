@@ -124,9 +124,8 @@ def _order_keys(group: Sequence[Finding]) -> dict[Finding, Key]:
         return by_name
     keys = {each: (*key, _is_last(each), *by_name.get(each, ())) for each, key in keys.items()}
     # A damaged member's contents say nothing, but its name can place it if the others' names agree with their contents.
-    if len(keys) < len(by_name) == len(group) and sorted(sound, key=keys.__getitem__) == sorted(
-        sound, key=by_name.__getitem__
-    ):
+    can_place_more = len(keys) < len(by_name) == len(group)
+    if can_place_more and sorted(sound, key=keys.__getitem__) == sorted(sound, key=by_name.__getitem__):
         return by_name
     return keys
 

@@ -30,7 +30,7 @@ class AccelerateFolder(CompositeFolder):
         # A save that died early has little to be known by, so it goes by the saves around it.
         neighbours, has_optimizer = Neighbours.of(folder, _has_own_files), "optimizer.bin" in folder.entries
         if neighbours.folders:
-            return has_optimizer or neighbours.later is None
+            return has_optimizer or (neighbours.later is None and "config.json" not in folder.entries)
         # Scripts of other kinds have an optimizer.bin too, beside a model of their own or one with a configuration.
         is_alike = has_optimizer and "config.json" not in folder.entries and not _MODEL_FILES.isdisjoint(folder.entries)
         return is_alike and not any("optimizer.bin" in each.entries for side in folder.neighbours for each in side)

@@ -20,8 +20,8 @@ from ckptkit.foreign.weights import USUAL_KEYS
 from ckptkit.formats.bounded_json import LimitError
 
 TRAINING_STATE = re.compile(
-    r"(.*/)?(rank\d+-of-\d+-)?(optim|scheduler|lr_scheduler|scaler|sampler|rng|random_states|dl_state_dict"
-    r"|custom_checkpoint|training_args)[^/]*"
+    r"(.*/)?(rank\d+-of-\d+-)?(optim|optimizer|scheduler|lr_scheduler|scaler|sampler|rng|random_states"
+    r"|dl_state_dict|custom_checkpoint|training_args)(?![a-z])[^/]*"
 )
 """The path of a file or folder that only a resume needs."""
 

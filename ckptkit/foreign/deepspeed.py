@@ -167,10 +167,7 @@ class DeepSpeedSaveDirectory(PlainFolder):
         return finding.as_weights_only() if any(each.lacks_state for each in self.findings.values()) else finding
 
     def own_faults(self) -> list[Finding]:
-        path = self.place.session.storage.join(self.place.path, LATEST)
-        return super().own_faults() + [
-            Finding(path, "unknown", "damaged", (each,)) for each in latest_problems(self.place)
-        ]
+        return super().own_faults() + list(map(self._fault, latest_problems(self.place)))
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
         if weights and (usual := usual_model(self.place)):

@@ -68,7 +68,10 @@ def layout_problems(folder: Folder, *, needs_index: bool) -> list[Problem]:
     problems = sharded.missing_shards(names.union(*(index.shard_names() for index in indexes)))
     if needs_index or "config.json" in names:
         problems += sharded.missing_indexes(names)
-    if needs_index or "model_index.json" in names or any(map(naming.model_name, names)):
+    # Other programs have a config.json too, and it may hold anything.
+    if {"model_index.json", "scheduler_config.json", "trainer_state.json"} & names or any(
+        map(naming.model_name, names)
+    ):
         problems += json_files.config_problems(folder)
     return problems
 

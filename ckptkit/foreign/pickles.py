@@ -1,7 +1,7 @@
 """What a pickle would build, as inert stand-ins. Nothing that it names is imported or called.
 
 The standard library's unpickler could do this with stub classes, but a flipped bit can make it allocate gigabytes or
-overflow the C stack, and `pickletools.genops` takes five times as long as the loop here.
+overflow the C stack. A loop over `pickletools.genops` is too slow for a file of many thousand tensors.
 """
 
 import pickle

@@ -37,9 +37,8 @@ class PlainFolder(CompositeFolder):
             return False
         # The folder's own listing usually settles it, and saves searching a whole run twice.
         folders = chain([self.place], self.searched_folders())
-        return not any(self._starts_a_series(name) for folder in folders for name in folder.entries) and bool(
-            self.parts
-        )
+        is_run = any(self._starts_a_series(name) for folder in folders for name in folder.entries)
+        return not is_run and bool(self.parts)
 
     @property
     def can_be_part(self) -> bool:  # type: ignore[override]
@@ -52,9 +51,8 @@ class PlainFolder(CompositeFolder):
         finding = self.check_parts()
         if all(each.lacks_state for each in self.findings.values()):
             return finding.as_weights_only()
-        if finding.is_sound and (
-            lacking := Neighbours.of(self.place, bool).lacking(self.place, _RESUME_FILE.fullmatch)
-        ):
+        lacking = Neighbours.of(self.place, lambda folder: True).lacking(self.place, _RESUME_FILE.fullmatch)
+        if finding.is_sound and lacking:
             return replace(finding, lacks_state=True, note=str(lacking[0]))
         return finding
 
@@ -63,14 +61,7 @@ class PlainFolder(CompositeFolder):
         return recorded.pop() if len(recorded) == 1 else Position()
 
     def own_faults(self) -> list[Finding]:
-        problems = parts.layout_problems(self.place, needs_index=False) + self._missing_components()
-        join = self.place.session.storage.join
-        return [
-            Finding(
-                join(self.place.path, each.file), "unknown" if "config" in each.file else "sharded", "damaged", (each,)
-            )
-            for each in problems
-        ]
+        return list(map(self._fault, parts.layout_problems(self.place, needs_index=False) + self._missing_components()))
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
         if self.place.detection_error:
@@ -94,6 +85,12 @@ class PlainFolder(CompositeFolder):
         if not found:
             raise NoCheckpointError(f"there is no checkpoint in {self.place.path}")
         raise several_models(self.place, [part.name for part in found])
+
+    def _fault(self, problem: Problem) -> Finding:
+        """A finding of its own for a file in this folder that is missing or broken."""
+        is_sharded = naming.SHARD.fullmatch(problem.file) or naming.INDEX.fullmatch(problem.file)
+        path = self.place.session.storage.join(self.place.path, problem.file)
+        return Finding(path, "sharded" if is_sharded else "unknown", "damaged", (problem,))
 
     def _starts_a_series(self, name: str) -> bool:
         """Whether something inside is a numbered checkpoint, and not just a part that repeats the folder's number."""

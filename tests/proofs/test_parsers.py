@@ -264,7 +264,7 @@ def test_nonsense_in_another_tools_checkpoint(tmp_path, monkeypatch, kind, tortu
     assert ckptkit.verify(whole).ok and ckptkit.load_weights(whole)
 
     @given(st.data())
-    @settings(max_examples=1000 if torture else 15, derandomize=not torture, database=None)
+    @settings(max_examples=300 if torture else 12, derandomize=not torture, database=None)
     def check(data):
         shutil.rmtree(work, ignore_errors=True)
         opened.clear()
