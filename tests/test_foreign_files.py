@@ -220,12 +220,14 @@ def test_every_cut_of_a_tar_is_damage(tmp_path, is_torchs):
         assert ckptkit.verify(path).items[0].status == "damaged", size
 
 
-def test_a_save_that_raised_midway_and_a_blank_tail_are_damage(tmp_path):
-    torch.save(some_weights(), tmp_path / "a.pt")
-    repack(tmp_path / "a.pt", lambda name, data: None if name == "data/1" else data)
+@pytest.mark.parametrize(("lost", "protocol"), [("1", 2), ("2", 2), ("2", 4)])
+def test_a_save_that_raised_midway_and_a_blank_tail_are_damage(tmp_path, lost, protocol):
+    torch.save(some_weights(), tmp_path / "a.pt", pickle_protocol=protocol)
+    repack(tmp_path / "a.pt", lambda name, data: None if name == f"data/{lost}" else data)
     save_as_legacy({"a": torch.ones(500), "b": torch.ones(500)}, tmp_path / "b.pt")
     (tmp_path / "b.pt").write_bytes((tmp_path / "b.pt").read_bytes()[:-3000] + bytes(3000))
-    assert ["storage '1' are missing" in problems(tmp_path)[0], "blank" in problems(tmp_path)[1]] == [True, True]
+    first, second = problems(tmp_path)
+    assert f"storage '{lost}' are missing" in first and "blank" in second
 
 
 @pytest.mark.parametrize("contents", [LFS_POINTER, WEB_PAGE, b'<?xml version="1.0"?>\n<Error><Code>Denied'])

@@ -72,7 +72,7 @@ class ZipTorchFile(TorchFile):
 
     def check_bytes(self) -> str | None:
         why_unchecked = self.check_crcs()
-        if self.program is None:
+        if self.program is None and (why_unchecked or self._may_lack_storages()):
             self._check_storages()
         return why_unchecked
 
@@ -152,6 +152,16 @@ class ZipTorchFile(TorchFile):
         for storage in storages.values():
             if (record := self._records.get(f"data/{storage.key}")) is None or record.full_size < storage.size:
                 raise missing_storage(storage)
+
+    def _may_lack_storages(self) -> bool:
+        """A quick test that spares `ckptkit.load` the pickle: keys count from 0, so look for the next one."""
+        keys = {name.removeprefix("data/") for name in self._records if name.startswith("data/")}
+        pickled = zip_contents.open_record(self.place.reader, self._records[_PICKLE])
+        if keys != set(map(str, range(len(keys)))) or pickled.size > pickles.MAX_SIZE:
+            return True
+        data, key = read_bytes(pickled, 0, pickled.size), str(len(keys)).encode()
+        spellings = (pickle.BINUNICODE + len(key).to_bytes(4, "little"), pickle.SHORT_BINUNICODE + bytes([len(key)]))
+        return not keys or not data.startswith(pickle.PROTO) or any(prefix + key in data for prefix in spellings)
 
     def _name_damage(self, damaged: list[ZipRecord]) -> list[Problem]:
         names_by_reader: dict[Reader, list[str]] = {}
