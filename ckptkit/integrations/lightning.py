@@ -1,5 +1,6 @@
 """For Lightning: checkpoints that are written atomically, and the last good one to resume from."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -46,6 +47,8 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
     def load_checkpoint(
         self, path: PathLike, map_location: Callable[..., Any] | None = None, weights_only: bool | None = None
     ) -> Any:
+        if weights_only is None and "weights_only" not in inspect.signature(CheckpointIO.load_checkpoint).parameters:
+            weights_only = False  # what Lightning's own loader does before 2.6
         return dropin.load(
             path, map_location or "cpu", weights_only=weights_only, storage_options=self._storage_options
         )

@@ -86,7 +86,7 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
             path = paths[removal.slot]
             if (
                 storage.split(path)[1] == best
-                or removal.slot.step == state.best_global_step
+                or removal.slot.step == getattr(state, "best_global_step", None)  # new in transformers 4.50
                 or storage.stat(path).is_link
             ):
                 continue
