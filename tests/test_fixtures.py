@@ -8,7 +8,7 @@ import torch
 
 import ckptkit
 from ckptkit.formats.manifest import FORMAT_VERSION
-from tests.fixtures import DIRECTORY, build
+from tests.fixtures import DIRECTORY, build, build_fine_tune
 from tests.proofs.scenarios import quietly
 from tests.support import assert_same, plain
 
@@ -30,3 +30,24 @@ def test_it_opens_whole_and_the_run_goes_on(run, version, kind):
         assert_same(restored, expected)
         assert random.random() == random.Random(1).random()
     assert manager.save(8, state).step == 8
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_a_fine_tune_opens_with_its_frozen_part_extras_pin_rules_and_roll_back(run, version):
+    shutil.copytree(DIRECTORY / f"format-{version}" / "fine-tune", run)
+    expected, state, manager = build_fine_tune(True), build_fine_tune(False), ckptkit.CheckpointManager(run)
+    assert [(item.status, item.note) for item in ckptkit.verify(run).items] == [
+        ("ok", "the frozen tensors"),
+        *[("ok", "")] * 3,
+    ]
+    restored = manager.restore(state)
+    assert (restored.step, restored.info) == (7, {"commit": "abc"}) and restored.path.endswith("-r1")
+    assert (run / "step-00000007-r1/extras/config.json").read_text() == "{}"
+    assert_same(state["model"].obj.state_dict(), expected["model"].obj.state_dict())
+    assert_same(vars(state["progress"]), vars(expected["progress"]))
+    for step in (8, 9, 10):
+        manager.save(step, state)
+    assert [(each.step, each.pinned) for each in manager.checkpoints() if each.step != 2] == [
+        (1, True),
+        *((step, False) for step in (7, 8, 9, 10)),
+    ]
