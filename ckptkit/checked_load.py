@@ -150,7 +150,7 @@ def _load_path(
 
 
 def _checking_reader(reader: Reader, path: str) -> CheckingReader | None:
-    """For a torch.save archive whose structure is sound. Any other file gets the full check before it is loaded."""
+    """A reader that checks as it goes, if the file is a torch.save archive of sound structure."""
     with foreign.session(LocalStorage(), quick=True) as session, suppress(DamageError, FormatError):
         found = identify(File.from_reader(session, path, reader))
         if isinstance(found, ZipTorchFile) and found.program is None:
@@ -179,7 +179,10 @@ def _load_in_one_pass(
 
 
 def _load_url(storage: Storage, path: str, check: Check, deserialize: Callable[[Any, Reader], Any]) -> Any:
-    """The file is fetched twice, to check it and to load it, so that it need not be held anywhere."""
+    """Load a file from a store.
+
+    The file is fetched twice, to check it and to load it, so that it need not be held anywhere.
+    """
     for _ in range(_MAX_READS):
         with storage.open(path) as reader, suppress(FileNotFoundError):  # replaced meanwhile
             check(reader, storage.split(path)[1])

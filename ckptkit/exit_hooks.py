@@ -20,7 +20,7 @@ def finish_first(hook: Hook) -> None:
 
 
 def finish_last(hook: Hook) -> None:
-    """A forked child does not inherit it."""
+    """Have a function called when the process exits, after the saves in flight. A forked child does not."""
     _last[hook] = None
 
 

@@ -68,7 +68,10 @@ class Holdings:
         return {name: Identity(state[name]) for name in weights_names(state, self._weights_entry)}
 
     def note_saved(self, weights: Mapping[str, Identity]) -> None:
-        """A save has gone on from where these weights stood, so every earlier restore is out of date."""
+        """Note that these weights were saved.
+
+        A save has gone on from where these weights stood, so every earlier restore is out of date.
+        """
         saved = Origin(None)
         earlier = [each for each in self._held if each.origin.checkpoint is None and each.name not in weights]
         self._held, self._latest = [*earlier, *(_Held(name, each, saved) for name, each in weights.items())], None
@@ -114,7 +117,7 @@ class Holdings:
         return Start(checkpoint, needs_restore=False, warning=warning if new else None)
 
     def _origin_of(self, state: Mapping[str, Any]) -> Origin | None:
-        """That of the state's weights. Objects that were never seen are taken to follow the latest restore."""
+        """The origin of the state's weights. Objects that were never seen are taken to follow the latest restore."""
         origins = (self._find(name, state) for name in weights_names(state, self._weights_entry))
         return next(filter(None, origins), self._latest)
 

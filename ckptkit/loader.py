@@ -104,7 +104,10 @@ class ResumableLoader:
                 raise ValueError("the loader gives no batch: is the dataset smaller than a batch, with drop_last?")
 
     def state_dict(self) -> dict[str, Any]:
-        """The position counts the batches that were handed out, not those that workers have prepared."""
+        """The loader's seed and position.
+
+        The position counts the batches that were handed out, not those that workers have prepared.
+        """
         return {**self._position._asdict(), "batches": self._length()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -51,7 +51,7 @@ def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
-    """Without those of its children, and under every name that each has."""
+    """A module's parameters under every name that each has, without those of its children."""
     return module._parameters
 
 

@@ -29,7 +29,7 @@ def verify_run(scope: Scope, run: Run) -> tuple[list[Item], Item | None]:
 
 
 def verify_checkpoint(scope: Scope, record: Record) -> Item | None:
-    """None if the directory is not a checkpoint, or no longer one."""
+    """Check one checkpoint. It gives None if the directory is not a checkpoint, or no longer one."""
     storage, quick = scope.storage, scope.quick
     step = record.slot.step if record.slot else None
     if record.status is Status.ABSENT:

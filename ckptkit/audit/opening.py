@@ -77,7 +77,7 @@ def checked_weights(found: Format, key: str | None) -> Iterator[tuple[Tree, Mapp
 
 
 def use_intact(found: Format, use: Callable[[Format], T]) -> T:
-    """`use(found)`. As in `ckptkit.load`, a damaged file gives way to its newest intact backup, with a warning."""
+    """Call `use` on a checkpoint. A damaged file gives way to its newest intact backup, with a warning."""
     failures = []
     for candidate in _file_and_backups(found):
         try:

@@ -30,7 +30,10 @@ class Item:
 
 @dataclass(frozen=True)
 class Report:
-    """In each folder, `items` are oldest first. `newest_good` has one for each run or numbered series with any."""
+    """What `verify` found at one path.
+
+    In each folder, `items` are oldest first. `newest_good` has one for each run or numbered series with any.
+    """
 
     path: str
     items: tuple[Item, ...]

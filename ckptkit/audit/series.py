@@ -26,7 +26,10 @@ class Member:
 
 @dataclass(frozen=True)
 class Series:
-    """`members` are oldest first. `choice` is the one to resume from, if there is one and the order is clear."""
+    """Checkpoints whose names differ only in their numbers.
+
+    `members` are oldest first. `choice` is the one to resume from, if there is one and the order is clear.
+    """
 
     members: list[Member]
     choice: Member | None

@@ -27,7 +27,10 @@ _Visit = Generator["_Visit", Finding | None, Finding | None]
 
 @dataclass
 class Findings:
-    """`choices` has the checkpoint to resume from, or None, for each run and each numbered series."""
+    """What a walk has found.
+
+    `choices` has the checkpoint to resume from, or None, for each run and each numbered series.
+    """
 
     items: list[Item] = field(default_factory=list)
     choices: list[Item | None] = field(default_factory=list)

@@ -28,7 +28,7 @@ class Choice(Generic[T]):
 
 
 def read_record(record: Committed, read: Callable[[Committed], T]) -> T:
-    """`read(record)`, telling damage from a checkpoint that was deleted or thinned meanwhile."""
+    """Call `read` on a checkpoint, and tell damage from its having been deleted or thinned meanwhile."""
     try:
         return read(record)
     except DamageError:

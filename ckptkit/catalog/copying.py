@@ -137,7 +137,7 @@ def copy_file(source: Committed, file: FileRecord, storage: Storage, path: str, 
 
 
 def _manifest_bytes(source: Committed) -> bytes:
-    """As they are, so that both copies have one checksum, whichever format wrote them."""
+    """The manifest's bytes, unchanged, so that both copies have one checksum whichever format wrote them."""
     with suppress(FileNotFoundError, FormatError):
         data = read_manifest_bytes(source.storage, source.path)
         if manifest.parse(data).checksum == source.manifest.checksum:

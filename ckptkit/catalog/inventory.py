@@ -8,7 +8,10 @@ from ckptkit.errors import warn
 
 
 class Inventory:
-    """Only the holder of the directory's lock may `refresh` it, since that also clears what dead writers left."""
+    """What a writer remembers of a run's checkpoints.
+
+    Only the holder of the directory's lock may `refresh` it, since that also clears what dead writers left.
+    """
 
     def __init__(self, run: Run) -> None:
         self.records: dict[Slot, Record] = {}

@@ -24,7 +24,10 @@ class WriterLock:
         self._closed_because: str | None = None
 
     def is_held(self) -> bool:
-        """False before the first write, in a forked child, and once the lock's file was removed or replaced."""
+        """Whether this writer holds the run's lock.
+
+        False before the first write, in a forked child, and once the lock's file was removed or replaced.
+        """
         return self._owner == os.getpid() and (self._lock is None or self._lock.is_held())
 
     def take(self) -> None:

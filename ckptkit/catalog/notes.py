@@ -29,7 +29,7 @@ class RunNotes:
 
 
 def read_notes(run: Run) -> RunNotes | None:
-    """None if the run has no notes, or none that can be understood."""
+    """The run's notes. None if it has none, or none that can be understood."""
     path = run.storage.join(run.path, names.RUN_NOTES)
     try:
         with run.storage.open(path) as reader:

@@ -25,7 +25,7 @@ class Standing(Enum):
 
 
 def standing_of(checkpoint: Checkpoint | None) -> Standing:
-    """None stands for a damaged checkpoint."""
+    """What a checkpoint is worth to a resume. The argument is None for a damaged one."""
     if checkpoint is None:
         return Standing.DAMAGED
     if checkpoint.weights_only:

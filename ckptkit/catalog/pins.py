@@ -56,7 +56,7 @@ def unpin(record: Record) -> None:
 
 @contextmanager
 def unless_pinned(record: Record) -> Iterator[bool]:
-    """For the writer: gives whether the checkpoint may be removed or thinned, which no later pin can then contest."""
+    """A writer's block that gives whether a checkpoint may be removed or thinned. No later pin can contest it."""
     storage, marker = record.storage, record.storage.join(record.path, names.MARKER)
     if names.MANIFEST not in record.entries:  # too damaged to be pinned, and a marker would commit its deletion
         yield True

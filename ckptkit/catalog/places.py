@@ -112,5 +112,8 @@ def _as_twins(local: Committed, mirrored: Committed) -> Committed:
 
 
 def _ids(records: Iterable[Committed]) -> set[str]:
-    """A run that began in format 1 has the start of one of those manifests' checksums as its id."""
+    """The ids of the runs that these checkpoints belong to.
+
+    A run that began in format 1 has the start of one of those manifests' checksums as its id.
+    """
     return {each.manifest.lineage.run if each.manifest.lineage else each.manifest.checksum[:16] for each in records}

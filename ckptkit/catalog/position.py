@@ -58,7 +58,7 @@ def _process_id(pid: int) -> str:
 
 
 def position_without_restore(path: str, view: RunView, step: int) -> Position:
-    """For a first save that no restore came before. It must lie above all that the directory holds."""
+    """The position of a first save that no restore came before. It must lie above all that the run holds."""
     unread = (slot for slot, record in view.records.items() if record.status is Status.UNREADABLE)
     newest = max([*(slot for slot, checkpoint in view.usable.items() if checkpoint), *unread], default=None)
     if newest is not None and step <= newest.step:

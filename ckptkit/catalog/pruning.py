@@ -92,7 +92,10 @@ class Pruner:
             self._recorded = notes
 
     def decide(self, anchor: Slot | None, roll_backs: Sequence[RollBack]) -> list[retention.Removal]:
-        """`anchor` is the newest good checkpoint that this process has written or fully verified."""
+        """The checkpoints that the rules give up.
+
+        `anchor` is the newest good checkpoint that this process has written or fully verified.
+        """
         usable, protected = self._inventory.usable, self._notes.protected
         anchor = anchor if anchor and is_good(usable.get(anchor)) else None
         removals = retention.decide(usable, self.rules, anchor, roll_backs)

@@ -35,7 +35,7 @@ class Checkpoint:
     pinned: bool = field(default=False, compare=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier release has no `info`."""
+        """Unpickle a checkpoint, also one from an earlier release, which lacks the newer fields."""
         vars(self).update({"info": {}, "pinned": False, **state})
 
 
@@ -119,7 +119,7 @@ def is_usable(record: Record) -> TypeGuard[Committed]:
 
 
 def dangling_link(storage: Storage, path: str) -> DanglingLinkError | None:
-    """For a path where nothing was found: the error to report if a link there leads to nothing."""
+    """The error to report if a path where nothing was found is a link that leads nowhere."""
     parent, name = storage.split(path)
     if (target := storage.resolve(path)) == storage.join(storage.resolve(parent), name):
         return None

@@ -75,7 +75,7 @@ def _sort_out(
 
 
 def _replaced(intact: dict[Slot, Checkpoint]) -> set[Slot]:
-    """Those whose step has a later save that is no worse."""
+    """The checkpoints whose step has a later save that is no worse."""
     if len({slot.step for slot in intact}) == len(intact):
         return set()
     replaced = set()

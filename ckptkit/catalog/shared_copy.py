@@ -33,7 +33,7 @@ def find(record: Committed) -> Record | None:
 
 
 def why_unusable(copy: Record) -> str | None:
-    """As far as its listing tells."""
+    """Why a shared copy cannot be read, as far as its listing tells. None if it can."""
     if copy.error is not None:
         raise copy.error
     if not copy.has_place:

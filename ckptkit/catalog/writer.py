@@ -28,14 +28,17 @@ class MirrorView(Protocol):
 
     @property
     def records(self) -> Mapping[Slot, Record]:
-        """Its checkpoints, as last seen."""
+        """The mirror's checkpoints, as last seen."""
 
     def awaited(self, here: Mapping[Slot, Record]) -> Container[Slot]:
         """Which of the directory's checkpoints must stay until they have been copied."""
 
 
 class RunWriter:
-    """`rules` are those that were given explicitly. Without any, the run's own go on."""
+    """The one writer of a run directory: it locks, claims, commits and prunes.
+
+    `rules` are those that were given explicitly. Without any, the run's own go on.
+    """
 
     def __init__(self, run: Run, rules: Rules, *, prunes: bool = True) -> None:
         self.run, self._prunes = run, prunes

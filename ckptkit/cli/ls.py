@@ -61,7 +61,7 @@ def _records_at(storage: Storage, path: str) -> tuple[list[Record], bool]:
 
 
 def _step_of(record: Record) -> int | None:
-    """A checkpoint that was renamed has its step only in its manifest."""
+    """A checkpoint's step: from its name, or from its manifest if it was renamed."""
     return record.slot.step if record.slot else record.manifest.step if isinstance(record, Committed) else None
 
 

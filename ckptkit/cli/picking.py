@@ -37,7 +37,10 @@ def winners(records: Iterable[Record], rule: Best) -> list[str]:
 def read_chosen(
     storage: Storage, path: str, read: Callable[[Committed], T], *, step: int | None, best: str | None, weights: bool
 ) -> T:
-    """Of a run, the newest good checkpoint unless one is asked for. An empty `best` means the run's own rule."""
+    """Read one checkpoint at a path.
+
+    Of a run, the newest good checkpoint unless one is asked for. An empty `best` means the run's own rule.
+    """
     run = Run(storage, path)
     if step is not None and best is not None:
         raise ValueError("pass --step or --best, not both")
@@ -59,7 +62,7 @@ def read_chosen(
 def read_for_showing(
     storage: Storage, path: str, read: Callable[[Committed], T], *, step: int | None = None, best: str | None = None
 ) -> T:
-    """`read_chosen`, which takes a weights-only checkpoint only if the run has no other kind."""
+    """Read one checkpoint at a path, and take a weights-only one only if the run has no other kind."""
     records = Run(storage, path).records().values()
     has_full = any(is_usable(record) and not record.checkpoint.weights_only for record in records)
     return read_chosen(storage, path, read, step=step, best=best, weights=not has_full)

@@ -93,7 +93,7 @@ def _interval(text: str) -> int | timedelta:
 
 
 def _confirm(count: int) -> None:
-    """On stderr, since stdout may be JSON."""
+    """Ask the user whether to go ahead. The question goes to stderr, since stdout may be JSON."""
     click.echo(f"Delete or thin {count} checkpoints? [y/N] ", nl=False, err=True)
     answer = sys.stdin.readline()
     if not (answer and sys.stdin.isatty()):

@@ -89,7 +89,7 @@ def compare(a: Flat, b: Flat, meter: Meter) -> Comparison:
 
 
 def _under_an_entry(side: Flat, other: Flat) -> dict[Keys, Any]:
-    """A bare state dict is taken for the other checkpoint's weights."""
+    """One side's leaves. A bare state dict is taken for the other checkpoint's weights."""
     if not side.is_bare or (not other.is_bare and not side.leaves.keys().isdisjoint(other.leaves)):
         return side.leaves
     holders = (keys[0] for keys in other.leaves if keys[1:] in side.leaves)

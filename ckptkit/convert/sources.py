@@ -37,7 +37,7 @@ class Weights:
     """The one whose extras go with the weights."""
 
     def unwrap(self) -> None:
-        """For a bare state dict, whose wrappers can only be guessed from its keys."""
+        """Remove wrappers' names from a bare state dict, where they can only be guessed from the keys."""
         self.tensors = dict(without_average(self.tensors))
         plain = guess_plain_keys(list(self.tensors))
         self.tensors = {plain[name]: stored for name, stored in self.tensors.items()}

@@ -21,7 +21,7 @@ from ckptkit.storage import locate
 
 
 def run_drill(command: Sequence[str], steps: int, timeout: float, tell: Callable[[str], None]) -> Verdict:
-    """`tell` gets a line before each run."""
+    """Drill a command, in a scratch directory that goes afterwards. `tell` gets a line before each run."""
     with tempfile.TemporaryDirectory(prefix="ckptkit-drill-") as name:
         scratch = Path(name)
         result = _drill(command, steps, timeout, tell, scratch)

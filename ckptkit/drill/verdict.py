@@ -53,7 +53,10 @@ def of_equal_ends(first: Report, resumed: Outcome) -> Verdict:
 def of_different_ends(
     first: Report, resumed: Outcome, apart: Comparison, distance: float, resumes: Comparison
 ) -> Verdict:
-    """`distance` is that of the first run from the nearer resume, and `resumes` compares those two."""
+    """The verdict when the resume ended differently.
+
+    `distance` is that of the first run from the nearer resume, and `resumes` compares those two.
+    """
     left_out, noise = _left_out(first, resumed.report), resumes.distance
     distances = f"The first run lies {distance:.3g} from the resumes, and they lie {noise:.3g} from each other."
     if left_out or not resumes.differences or noise * FAR_LESS < distance:

@@ -59,7 +59,7 @@ class DcpFolder(FolderFormat):
         return finding
 
     def check_for_reading(self) -> None:
-        """Only sizes are checked here. Each item's CRCs are checked when it is first read, and not otherwise."""
+        """Check the files' sizes. Each item's CRCs are checked when it is first read, and not otherwise."""
         if problems := self._metadata[2]:
             raise DamageError(*problems)
         for name in self._ranges_by_file:
@@ -77,7 +77,10 @@ class DcpFolder(FolderFormat):
 
     @cached_property
     def _metadata_names(self) -> list[str]:
-        """When it is saved without collectives, each rank writes a metadata file of its own."""
+        """The names of the metadata files.
+
+        When it is saved without collectives, each rank writes a metadata file of its own.
+        """
         if _METADATA in self.place.entries:
             return [_METADATA]
         return list(filter(_RANK_METADATA.fullmatch, self.place.entries))

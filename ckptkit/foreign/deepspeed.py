@@ -156,7 +156,10 @@ class DeepSpeedSaveDirectory(PlainFolder):
 
     @cached_property
     def is_checkpoint(self) -> bool:
-        """Some scripts, and Lightning, make a numbered folder with one tag for each save."""
+        """Whether the folder is one checkpoint.
+
+        Some scripts, and Lightning, make a numbered folder with one tag for each save.
+        """
         return len(self.place.folder_names) <= 1 and naming.is_numbered_checkpoint(self.place.name)
 
     def missing_parts(self) -> list[Problem]:

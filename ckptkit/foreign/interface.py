@@ -32,7 +32,10 @@ class Format(ABC):
 
     @property
     def is_checkpoint(self) -> bool:
-        """False for an unrelated file, and for a folder that merely may have checkpoints in it."""
+        """Whether this is one checkpoint.
+
+        False for an unrelated file, and for a folder that merely may have checkpoints in it.
+        """
         return True
 
     @abstractmethod

@@ -16,7 +16,7 @@ _STRUCT_CODES |= {"u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
 
 
 def from_pickle(node: PickleNode) -> NumpyValue | None:
-    """None unless the node is an array or a scalar of plain numbers."""
+    """The NumPy value that a pickle's node builds, if it is an array or a scalar of plain numbers."""
     with suppress(*NONSENSE):
         if is_scalar := node.kind.endswith("core.multiarray.scalar"):
             (dtype, data), shape, is_fortran = node.arguments, (), False

@@ -18,7 +18,10 @@ Children = Iterable[tuple[Any, Any]]
 
 @dataclass
 class Row:
-    """`size` is the bytes of the tensors at and below it. Only a tensor has a shape, and only a "value" a value."""
+    """One node of a tree.
+
+    `size` is the bytes of the tensors at and below it. Only a tensor has a shape, and only a "value" a value.
+    """
 
     path: tuple[str, ...]
     type: str

@@ -20,7 +20,7 @@ class Part(NamedTuple):
     format: Format
 
     def check(self) -> Finding:
-        """Its finding, with problems that name their files from that folder."""
+        """Check this part. The problems name their files from the folder that it is a part of."""
         is_file = isinstance(self.format.place, File)
         return self.format.check().with_prefix(self.name[: self.name.rfind("/") + 1] if is_file else f"{self.name}/")
 

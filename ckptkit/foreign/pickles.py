@@ -73,7 +73,10 @@ class PickleNode:
 
 
 class Trace(NamedTuple):
-    """`value` is made of scalars, bytes, tuples, lists, dicts and the classes here. It may have cycles."""
+    """What a pickle would build, found without running it.
+
+    `value` is made of scalars, bytes, tuples, lists, dicts and the classes here. It may have cycles.
+    """
 
     value: Any
     end: int
@@ -198,7 +201,10 @@ class _Tracer:
         return Trace(value, self.window.position, self.persistent_ids)
 
     def _run(self) -> Any:
-        """The opcodes that every tensor needs are handled in this loop, roughly in order of frequency."""
+        """Follow the pickle's opcodes.
+
+        The opcodes that every tensor needs are handled in this loop, roughly in order of frequency.
+        """
         window, stack, marks, memo = self.window, self._stack, self._marks, self._memo
         data, at, refill_at, objects = b"", 0, 0, 0
         while True:

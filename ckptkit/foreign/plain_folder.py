@@ -42,7 +42,10 @@ class PlainFolder(CompositeFolder):
 
     @property
     def can_be_part(self) -> bool:  # type: ignore[override]
-        """A subfolder that cannot be listed is a part, so that the check of the whole reports the error."""
+        """Whether a subfolder belongs to this checkpoint.
+
+        A subfolder that cannot be listed is a part, so that the check of the whole reports the error.
+        """
         return self.place.detection_error is not None
 
     def examine(self) -> Finding:

@@ -95,7 +95,10 @@ class TrainerFolder(CompositeFolder):
         return []
 
     def _has_weights(self) -> bool:
-        """A model with a configuration has weights under a usual name. A Trainer of the user's may name them freely."""
+        """Whether the folder has the model's weights.
+
+        A model with a configuration has weights under a usual name. A Trainer of the user's may name them freely.
+        """
         if not {"config.json", "adapter_config.json"} & set(self.place.entries):
             return bool(self.models)
         names = [part.name for part in self.parts if "/" not in part.name]

@@ -104,7 +104,7 @@ def _block_starts(record: ZipRecord) -> range:
 
 
 def _inflated_crc(reader: Reader, record: ZipRecord) -> int | None:
-    """None if the record cannot be inflated to its full size."""
+    """The CRC of a compressed record's contents. None if it cannot be inflated to its full size."""
     inflated, crc = open_record(reader, record), 0
     with suppress(FormatError):
         for start in range(0, inflated.size, BLOCK_SIZE):

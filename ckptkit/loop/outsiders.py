@@ -111,7 +111,10 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def _digest(value: Any, saved: set[int]) -> str | None:
-    """None if the state has all of it. No `state_dict()` is called, since that may involve every rank."""
+    """A digest of an object's contents.
+
+    None if the state has all of it. No `state_dict()` is called, since that may involve every rank.
+    """
     try:
         if isinstance(value, nn.Module):
             tensors = (each for module in value.modules() for each in _persistent_tensors(module))

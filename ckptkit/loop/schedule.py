@@ -50,7 +50,7 @@ class Schedule:
         self._counted_from = self._clock()
 
     def time_is_up(self) -> bool:
-        """True once, until the clock is restarted."""
+        """Whether a save by time is due. It says so once, until the clock is restarted."""
         if self._clock() < self._counted_from + self._seconds:
             return False
         self._counted_from = math.inf
@@ -105,7 +105,7 @@ class Deadline:
         )
 
     def passes_halfway(self) -> bool:
-        """True once, when half of the time has gone."""
+        """Whether half of the time has gone. It says so only once."""
         if self._clock() < self._halfway:
             return False
         self._halfway = math.inf

@@ -89,7 +89,7 @@ class Preemption:
         return 0 if self._is_taken_up or self.is_in_child else number
 
     def _earlier_handler(self, number: int) -> Any:
-        """Two loops need not end in the order in which they began."""
+        """The handler to put back for a signal. Two loops need not end in the order in which they began."""
         handler = self._earlier[number]
         owner = getattr(handler, "__self__", None)
         return owner._earlier_handler(number) if isinstance(owner, Preemption) and owner._is_over else handler

@@ -47,7 +47,10 @@ class Body:
 
 
 class Loop:
-    """`restore` takes the state and a checkpoint, or None for the newest good one."""
+    """One loop of `steps`, from its restore to its last save.
+
+    `restore` takes the state and a checkpoint, or None for the newest good one.
+    """
 
     def __init__(
         self,
@@ -186,7 +189,10 @@ class Loop:
         schedule.restart_clock()
 
     def _save_last(self, body: Body) -> Checkpoint:
-        """A failed background save ends the loop, but first the work since then gets its chance."""
+        """Save the loop's last step, in the foreground.
+
+        A failed background save ends the loop, but first the work since then gets its chance.
+        """
         try:
             self._saver.background.wait()
         except Exception:

@@ -21,7 +21,7 @@ FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0
 
 
 class MirrorKeeper:
-    """`writer` is the mirror's own, and `local` the directory's."""
+    """The thread that keeps a mirror up to date. `writer` is the mirror's own, and `local` the directory's."""
 
     def __init__(self, local: RunWriter, writer: RunWriter) -> None:
         self.records: Mapping[Slot, Record] = {}

@@ -28,7 +28,7 @@ class MirrorLink:
         self._woken, self._is_closing = threading.Event(), threading.Event()
 
     def both(self, *, must_answer: bool) -> places.Union:
-        """Both places' checkpoints. Unless the mirror `must_answer`, what was last seen of it does in an outage."""
+        """The checkpoints of both places. In an outage it uses the mirror's last listing, unless `must_answer`."""
         try:
             there = self.keeper.look()
         except OSError as error:
@@ -40,7 +40,10 @@ class MirrorLink:
         return places.unite(self._local.run.records(), there)
 
     def before_save(self, call: Collective, *, is_trial: bool) -> None:
-        """On every rank. Before training a mirror that can't be used raises, and later it only warns."""
+        """Get the mirror ready for a save.
+
+        On every rank. Before training a mirror that can't be used raises, and later it only warns.
+        """
         if call.is_leader and is_trial and not self._is_open:
             self.keeper.open()
             self._is_open = True

@@ -54,12 +54,15 @@ class Ranks:
         return open_collective(self._mailbox, name, dist.get_rank(group), members, self.timeout)
 
     def new_mailbox(self) -> Mailbox:
-        """With connections of its own, for a thread that works beside the calls. The group must have had a call."""
+        """A mailbox for another thread.
+
+        It has connections of its own, so it works beside the calls. The group must have had a call.
+        """
         assert self._mailbox is not None
         return Mailbox(self._mailbox.origin, self.timeout)
 
     def lockstep(self, call: Collective, nonce: str) -> Lockstep:
-        """For the ranks of a call that gave them all this nonce."""
+        """The exchange of news between steps, for the ranks of a call that gave them all this nonce."""
         if call.size == 1 or self._mailbox is None:
             return Lockstep()
         return StoreLockstep(self._mailbox, nonce, call.rank, call.members, self.timeout)

@@ -110,7 +110,7 @@ class StoreLockstep(Lockstep):
         return News(status, bool(total // _FAILED % _FIELD), total >= _DUE)
 
     def _await_all(self, boundary: int) -> int:
-        """No wait at all if the steps have a collective in them."""
+        """Wait until every rank has sent its news. That takes no time if the steps have a collective in them."""
         started, pause, here = time.monotonic(), 0.0002, None
         while (total := self._mailbox.add(self._key("sum", boundary), 0)) % _FIELD < len(self._members):
             if pause == _LONGEST_PAUSE:

@@ -42,7 +42,7 @@ def await_sight(call: Collective, run: Run, path: str) -> None:
 
 
 def await_files(call: Collective, run: Run, directory: str, manifest: Manifest) -> None:
-    """Rank 0 commits only what it can see."""
+    """Wait until rank 0 can see every rank's files, since it commits only what it can see."""
 
     def lacking() -> list[str]:
         entries = run.storage.entries(directory)

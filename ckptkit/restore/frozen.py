@@ -64,7 +64,10 @@ class FrozenSource:
                 call.progress()
 
     def read_into(self, requests: Sequence[Request], later: Sequence[Request]) -> None:
-        """As `Source.read_into`. A fault of the shared copy is no damage to the checkpoint, so nothing falls back."""
+        """Fill the requests for tensors that were left out.
+
+        As `Source.read_into`. A fault of the shared copy is no damage to the checkpoint, so nothing falls back.
+        """
         now = [each for each in requests if not self._copy_from_live(each)]
         later = [each for each in later if self._live_part(each) is None]
         if not (wanted := list(dict.fromkeys(each.name for each in (*now, *later)))):

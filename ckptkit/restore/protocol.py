@@ -123,7 +123,10 @@ def _match(source: Source, state: State, options: Options, call: Collective) -> 
 
 
 def _excuse_what_other_ranks_take(call: Collective, plan: Plan) -> None:
-    """In a pipeline, each rank has only some of the saved keys. A key is left over only if no rank has it."""
+    """Forget the left-over keys that another rank takes.
+
+    In a pipeline, each rank has only some of the saved keys. A key is left over only if no rank has it.
+    """
     left_over = call.broadcast(sorted(set().union(*call.gather(plan.left_over))))
     if left_over and call.size > 1:
         taken = call.gather([label for label in left_over if label in plan.claimed])

@@ -43,7 +43,10 @@ class Restorer:
         self._mirror_run = access.mirror.run if access.mirror else None
 
     def restore(self, state: State, which: Which, options: Options, *, is_aside: bool = False) -> Checkpoint | None:
-        """is_aside: whether the run goes on from where it was, as after reading a teacher in the body of a loop."""
+        """Restore the state from one checkpoint, on every rank.
+
+        is_aside: whether the run goes on from where it was, as after reading a teacher in the body of a loop.
+        """
         writer, holdings, started = self._access.writer, self._access.holdings, time.monotonic()
 
         def prepare(attempt: Attempt) -> Prepared:
@@ -148,7 +151,7 @@ class Restorer:
         return wanted, call.scatter([crowding[host] for _, host in reports])
 
     def _listings(self) -> Iterator[Union] | None:
-        """For a run with a mirror: listings of both places. The first can be had twice for the price of one."""
+        """Listings of both places, for a run with a mirror. The first is given twice, to spare a request."""
         if (mirror := self._access.mirror) is None:
             return None
 

@@ -28,8 +28,9 @@ _Blocks = dict[str, dict[int, list[Placement]]]
 
 
 class Source:
-    """No byte reaches a tensor unchecked. Every method raises DamageError for damage.
+    """An open checkpoint's tensors.
 
+    No byte reaches a tensor unchecked. Every method raises DamageError for damage.
     read_left_out: what `read_into` calls, with its `requests` and `later`, for tensors that the checkpoint leaves out.
     """
 

@@ -53,8 +53,9 @@ def choose_together(
     read: Callable[[Attempt], T],
     choose: Callable[[Run, Callable[[Committed], T]], Choice[T] | None],
 ) -> Choice[T] | None:
-    """Rank 0 runs `choose`, and every rank `read`s each checkpoint that it tries. Call it after a `gather`.
+    """Choose a checkpoint that every rank can read.
 
+    Rank 0 runs `choose`, and every rank `read`s each checkpoint that it tries. Call it after a `gather`.
     runs: the directory, and its mirror if it has one.
     """
     run = runs[0]
@@ -108,7 +109,7 @@ def _on_every_rank(call: Collective, run: Run, leaders_record: Committed | None,
     problems: list[Any] = []
 
     def try_once() -> bool:
-        """False if a file can't be seen yet."""
+        """Do the work, and return False if a file can't be seen yet."""
         try:
             results.append(work())
         except DamageError as damage:

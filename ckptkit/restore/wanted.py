@@ -41,7 +41,7 @@ class Wanted:
         on_damage: Callable[[Committed, DamageError], None],
         list_both: Callable[[], Union] | None,
     ) -> Choice[T] | None:
-        """`list_both` lists the manager's run, if that has a mirror."""
+        """Read the wanted checkpoint. `list_both` lists the manager's run, if that has a mirror."""
         if self.name is not None:
             return read_one(self._named(run, None if self.is_elsewhere or not list_both else list_both()), read)
         if not self.is_elsewhere:

@@ -45,7 +45,7 @@ class FrozenPart:
 @message
 @dataclass
 class Omission:
-    """Rank 0's decision."""
+    """Rank 0's decision on which frozen tensors a save leaves out, and which go to a new shared copy."""
 
     left_out: list[str]
     to_copy: list[str]

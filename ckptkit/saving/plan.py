@@ -87,7 +87,10 @@ def role_of(listed: TensorEntry) -> Role:
 
 
 def outline(captured: Captured, *, alone: bool, compare_in_full: bool = False) -> Outline:
-    """Without `compare_in_full`, a sample of each replicated tensor stands for all of it."""
+    """What this rank holds, for the planner.
+
+    Without `compare_in_full`, a sample of each replicated tensor stands for all of it.
+    """
     by_spread: dict[Spread, dict[str, Any]] = {spread: {} for spread in Spread}
     layouts: dict[Any, list[str]] = {}
     for name, listed in captured.tensors.items():

@@ -46,7 +46,7 @@ class Forecast:
                 self._replicated += each.tensor.nbytes
 
     def size_on_disk(self) -> int:
-        """Rank 0 alone knows it."""
+        """The bytes that a checkpoint of this state will take. Only rank 0 knows them."""
         own, replicated = self._growth()
         return self._size_on_disk + own * self._world_size + replicated
 

@@ -60,7 +60,10 @@ def check_state(state: Any) -> None:
 def capture(
     state: Mapping[str, Any], weights_entry: str | None, *, weights_only: bool, alone: bool, is_live: bool = True
 ) -> Captured:
-    """is_live: whether the state belongs to this process's run, so that its generators and settings go with it."""
+    """Turn a state into a tree and named tensors, without copying any.
+
+    is_live: whether the state belongs to this process's run, so that its generators and settings go with it.
+    """
     captured = Captured(not weights_only)
     encoder = _ObjectEncoder(captured, state, alone).encoder
     table = encoder.table

@@ -34,8 +34,9 @@ EncodeChild = Callable[[Any, Any], Node]
 
 
 class Encoder:
-    """`encode_object` is offered every value of an unknown type, and returns None to decline.
+    """Turns values into tree nodes.
 
+    `encode_object` is offered every value of an unknown type, and returns None to decline.
     Without `device_indices` only the kind of device is noted, so that ranks with a GPU each have equal trees.
     """
 

@@ -40,7 +40,10 @@ class _Accelerate(Framework):
 
     @contextmanager
     def epoch(self) -> Iterator[None]:
-        """`accumulate` and `gather_for_metrics` ask the loader in use whether its epoch is ending."""
+        """Tell the framework of an epoch in progress.
+
+        `accumulate` and `gather_for_metrics` ask the loader in use whether its epoch is ending.
+        """
         self.prepared.begin()
         try:
             yield

@@ -33,7 +33,10 @@ class LoadingCode:
                 self.prefixes.add(names.prefix(prefix))
 
     def is_unobserved(self, key: str, value: Any) -> bool:
-        """Also false if `value`, from state_dict(), is a copy and not the module's own memory."""
+        """Whether no loading code sees this tensor, so that it can be filled in place.
+
+        It is also false if `value`, from state_dict(), is a copy and not the module's own memory.
+        """
         owner, name = self._names.owner(key), key.rpartition(".")[2]
         above = accumulate(self._names.key(key).split(".")[:-1], "{}.{}".format)
         if owner is None or (self.prefixes and not self.prefixes.isdisjoint(["", *above])):

@@ -41,7 +41,7 @@ class SavedInstance:
 
 
 def kind_of(cls: Any) -> Kind | None:
-    """None for a class that is not stored by its attributes."""
+    """The kind of a class that is stored by its attributes. None for any other."""
     return _find_kind(cls)
 
 
@@ -66,7 +66,7 @@ def name_of(cls: type) -> str:
 
 
 def allowed_classes() -> dict[str, type]:
-    """Those that the program has given to `torch.serialization.add_safe_globals`, by name."""
+    """The classes that the program has given to `torch.serialization.add_safe_globals`, by name."""
     pairs = (each if isinstance(each, tuple) else (each, None) for each in torch.serialization.get_safe_globals())
     return {name: cls for cls, alias in pairs if isinstance(cls, type) for name in (name_of(cls), alias) if name}
 
@@ -168,7 +168,7 @@ def _set_on_pydantic(value: Any, name: str, attribute: Any) -> None:
 
 
 def _fill_omegaconf(config: Any, saved: Any) -> None:
-    """In place at every level, so that a part which the script holds on to is restored too."""
+    """Fill a config in place at every level, so that a part which the script holds on to is restored too."""
     library = _omegaconf()
     present = library.OmegaConf.to_container(config, resolve=False)
     with library.flag_override(config, ["readonly", "struct"], False):

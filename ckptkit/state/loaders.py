@@ -27,7 +27,10 @@ def present_state(live: Any) -> Any:
 
 
 def state_dict_of(value: Any) -> Any:
-    """A StatefulDataLoader that is not yet iterating starts to when asked, and draws a number for it."""
+    """An object's state, taken without using up a random number.
+
+    A StatefulDataLoader that is not yet iterating starts to when asked, and draws a number for it.
+    """
     if not isinstance(value, DataLoader):
         return value.state_dict()
     before = torch.get_rng_state()

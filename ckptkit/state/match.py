@@ -50,7 +50,7 @@ def match(
 
 
 def _is_anchor(value: Any) -> bool:
-    """Other code holds on to it, so putting a new object in its place would restore nothing."""
+    """Whether other code holds on to a value, so that putting a new object in its place would restore nothing."""
     if isinstance(value, Tensor):
         return isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
     return isinstance(value, SavedObject) or type(value) in rng.GENERATOR_KINDS or is_stateful(value)
@@ -97,7 +97,10 @@ class _Matcher:
             self.plan.add(Stage.OTHERS, path, lambda: _assign(live, changed.items()))
 
     def _value(self, live: Any, saved: Any, path: Path, *, fixed: bool = False, any_shape: bool = False) -> Any:
-        """`fixed` says that the value belongs to a model; `any_shape` that it is part of a history."""
+        """Match one live value to its saved one.
+
+        `fixed` says that the value belongs to a model; `any_shape` that it is part of a history.
+        """
         if type(live) in SCALARS and type(saved) in SCALARS:
             return saved
         if isinstance(live, Marker):
@@ -149,7 +152,7 @@ class _Matcher:
         return live
 
     def _instance(self, live: Any, saved: SavedInstance, path: Path) -> Any:
-        """A frozen instance is replaced, and any other filled in place."""
+        """Match an instance of a class. A frozen instance is replaced, and any other filled in place."""
         kind = type(live)
         if saved.class_name != instances.name_of(kind) and saved.class_name in self._placer.classes:
             return self._replace(live, saved, path)  # another class, and not this one under an earlier name
@@ -296,7 +299,10 @@ def _refill(target: list[Any] | deque[Any] | set[Any] | bytearray, items: Any) -
 
 
 def _is_fillable(tensor: Tensor) -> bool:
-    """Not the result of a computation with a graph, nor an expanded view whose elements share memory."""
+    """Whether a tensor can be filled in place.
+
+    Not the result of a computation with a graph, nor an expanded view whose elements share memory.
+    """
     if tensor.requires_grad or tensor.layout is not torch.strided or tensor.is_quantized:
         return False
     return tensor.is_contiguous() or 0 not in tensor.stride()

@@ -25,7 +25,7 @@ _AVERAGED_CHILDREN = ("module", "ema_model", "ema")
 
 
 def has_named_keys(state: Any) -> bool:
-    """A subclass may return anything from state_dict(); then it is just another stateful object."""
+    """Whether a module's state is a mapping with string keys. A subclass's state_dict() may be anything."""
     return isinstance(state, Mapping) and all(isinstance(key, str) for key in state)
 
 

@@ -37,7 +37,7 @@ class OptimizerLoad:
         self._exact: list[tuple[Tensor, Any]] = []
 
     def add_state(self, position: int, parameter: Tensor, saved: Any, saved_dtype: str | None) -> None:
-        """`saved_dtype` is that of the parameter when it was saved, if known."""
+        """Plan the state of one parameter. `saved_dtype` is that of the parameter when it was saved, if known."""
         keeps_dtypes = saved_dtype in (None, str(parameter.dtype))
         step = saved.get("step") if type(saved) is dict else None
 

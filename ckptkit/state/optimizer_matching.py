@@ -128,7 +128,10 @@ def _saved_parameters(saved: dict[str, Any], about: dict[str, Any]) -> list[_Sav
 def _pair_up(
     live: list[tuple[int, Tensor]], saved: list[_SavedParameter], names: ParameterNames
 ) -> dict[int, _SavedParameter]:
-    """By name; then by position within a group, for those that have no name on one side or the other."""
+    """Pair the live parameters with the saved ones.
+
+    By name; then by position within a group, for those that have no name on one side or the other.
+    """
     by_name = {each.name: each for each in saved if each.name}
     partners = {}
     for position, (_, parameter) in enumerate(live):

@@ -52,7 +52,7 @@ def is_divided(value: Any) -> bool:
 
 
 def refuse_unsupported(value: Any, path: Path) -> None:
-    """Before `state_dict()` is called, which for FSDP1 is a collective."""
+    """Raise for a kind of parallelism that can't be saved. Call it before FSDP1's collective `state_dict()`."""
     fsdp1 = ("torch.distributed.fsdp", "FullyShardedDataParallel")
     if isinstance(value, nn.Module):
         is_fsdp1 = fsdp1[0] in sys.modules and any(is_instance(each, *fsdp1) for each in value.modules())

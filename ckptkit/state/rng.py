@@ -168,8 +168,9 @@ def plan_globals(saved: dict[str, Any], note: Callable[[str], None]) -> Callable
 def plan_resized_globals(
     saved: dict[str, Any], note: Callable[[str], None], salt: str | None, *, in_common: bool
 ) -> Callable[[], None]:
-    """`plan_globals` on another number of ranks. With a salt, this rank gets new streams that depend on it.
+    """Plan the global generators' restore.
 
+    `plan_globals` on another number of ranks. With a salt, this rank gets new streams that depend on it.
     in_common: whether the accelerator's generator stays the same on all ranks even so.
     """
     if salt is None:
@@ -196,7 +197,7 @@ def _accelerators_here(saved: dict[str, Any], note: Callable[[str], None]) -> li
 
 
 def _set_accelerator(kind: str, saved: Any, *, everywhere: bool) -> None:
-    """With `everywhere`, every device gets the state of the one that was current."""
+    """Set the accelerator's generator. With `everywhere`, every device gets the state of the one that was current."""
     module = getattr(torch, kind)
     if kind == "mps":
         module.set_rng_state(saved)

@@ -44,7 +44,7 @@ _without_weak_references: deque[Any] = deque()
 
 
 def note_starting_values(state: Mapping[str, Any]) -> None:
-    """Call it before a restore changes the state."""
+    """Remember the settings that the script has given its objects. Call it before a restore changes them."""
     for _, value in _configurable(state):
         _start_of(value, is_fresh=not (isinstance(value, Optimizer) and value.state))
 
@@ -60,7 +60,7 @@ def to_record(state: Mapping[str, Any]) -> dict[str, Settings]:
 
 
 def starts_by_place(state: Mapping[str, Any]) -> dict[str, _Start]:
-    """For `changes_undone`, before a restore, since that replaces frozen configs."""
+    """The starting values by key path, for `changes_undone`. Call it before a restore replaces frozen configs."""
     return {show(path): _start_of(value, is_fresh=False) for path, value in _configurable(state)}
 
 

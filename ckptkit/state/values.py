@@ -67,6 +67,9 @@ DECODERS = {kind.name: kind.decode for kind in _KINDS.values()}
 
 
 def encode(value: Any) -> dict[str, Any] | None:
-    """None if the value is of no kind known here. A subclass is not: it would come back as its base."""
+    """The node of a small immutable value.
+
+    None if the value is of no kind known here. A subclass is not: it would come back as its base.
+    """
     kind = _KINDS.get(type(value))
     return kind and {"type": kind.name, "value": kind.encode(value)}

@@ -21,12 +21,15 @@ _WRAPPER_NAMES = {child for _, _, child in _WRAPPERS}
 
 
 def without_wrapper_names(key: str) -> str:
-    """By text, which is only a guess: AveragedModel has a real child named `module`."""
+    """A key without wrappers' names. Going by text is a guess: AveragedModel has a real child named `module`."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
 
 
 def guess_plain_keys(keys: list[str]) -> dict[str, str]:
-    """For a state dict whose module is gone. `module` counts as a wrapper only where every key starts with it."""
+    """The unwrapped name of each key.
+
+    For a state dict whose module is gone. `module` counts as a wrapper only where every key starts with it.
+    """
     plain = [[part for part in key.split(".") if part == "module" or part not in _WRAPPER_NAMES] for key in keys]
     while plain and all(len(parts) > 1 and parts[0] == "module" for parts in plain):
         plain = [parts[1:] for parts in plain]
@@ -56,7 +59,7 @@ class Unwrapped:
         return self.owner("") or self._root
 
     def prefix(self, prefix: str) -> str:
-        """For a submodule's path, as in `_metadata`."""
+        """The unwrapped form of a submodule's path, as `_metadata` has them."""
         return self._follow(prefix)[0]
 
     def key(self, key: str) -> str:
@@ -71,7 +74,7 @@ class Unwrapped:
         return module
 
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Under every name that each has."""
+        """The module's parameters, under every unwrapped name that each has."""
         for prefix, module in self._root.named_modules(remove_duplicate=False):
             for name, parameter in own_parameters(module).items():
                 if parameter is not None:

@@ -42,7 +42,10 @@ class Writer(Protocol):
 
 class Lock(Protocol):
     def is_held(self) -> bool:
-        """False once the lock's file has been removed or replaced, since another process can then lock the new one."""
+        """Whether the lock still keeps others out.
+
+        False once the lock's file has been removed or replaced, since another process can then lock the new one.
+        """
 
     def release(self) -> None: ...
 

@@ -228,7 +228,10 @@ class RemoteStorage(Storage):
         return None
 
     def _can_be_directory(self, path: str) -> bool:
-        """False if the driver would list this path in one place and put the files below it in another."""
+        """Whether a URL can name a directory.
+
+        False if the driver would list this path in one place and put the files below it in another.
+        """
         if path != self._shown_as or not ("?" in self._url or "#" in self._url):
             return True
         strip = fsspec.get_filesystem_class(self._scheme)._strip_protocol

@@ -235,7 +235,10 @@ def allow_many_open_files() -> None:
 
 
 def try_flock(fd: int) -> bool | None:
-    """True if this descriptor now holds the file's lock, False if another does, None if none can."""
+    """Try to lock a file.
+
+    True if this descriptor now holds the file's lock, False if another does, None if none can.
+    """
     if sys.platform == "win32":
         return None
     try:

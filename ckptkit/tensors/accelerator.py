@@ -45,7 +45,7 @@ class SideStream:
             self._stream.record_event().synchronize()
 
     def pinned_buffer(self, size: int) -> memoryview:
-        """From torch's cache of pinned memory, which rounds up to a power of two: for blocks only."""
+        """A buffer for one block, from torch's cache of pinned memory, which rounds sizes up to a power of two."""
         with self._module.device(self._device):
             return torch.empty(size, dtype=torch.uint8, device=HOST, pin_memory=True).numpy().data
 

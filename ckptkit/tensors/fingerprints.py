@@ -64,7 +64,7 @@ def checksums(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def cached_checksums(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """`checksums`, but a tensor on an accelerator is fetched only if a digest that runs there is new."""
+    """Each tensor's checksum. One on an accelerator is fetched only if a digest that runs there has changed."""
     on_device = {name: each for name, each in tensors.items() if accelerator.device_of(each) is not accelerator.HOST}
     with Transfers(on_device.values(), "from"):  # only to wait for work on other streams
         queued = {name: _digest_on_device(tensor) for name, tensor in on_device.items()}

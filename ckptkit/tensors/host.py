@@ -12,7 +12,7 @@ _CONTROL_GROUPS = {
 
 
 def free_memory(root: Path = Path("/")) -> int | None:
-    """In bytes, within the limits of a container or a Slurm job. None where nobody can tell."""
+    """The free bytes of host memory, within the limits of a container or a Slurm job. None if nobody can tell."""
     try:
         machine = _figures(root / "proc/meminfo")["MemAvailable:"] * 1024
     except (OSError, KeyError, ValueError):

@@ -71,7 +71,10 @@ def host_twin(local: Tensor, like: Any) -> Tensor:
 
 
 def _placements(like: Any, shape: Sequence[int] | None) -> list[Any]:
-    """A tensor that is reduced along a dimension, as factored optimizer statistics are, is whole along it."""
+    """The placements for a tensor of this shape.
+
+    A tensor that is reduced along a dimension, as factored optimizer statistics are, is whole along it.
+    """
     replicate = sys.modules["torch.distributed.tensor"].Replicate
     return [
         replicate() if shape and hasattr(each, "dim") and shape[each.dim] != like.shape[each.dim] else each

@@ -55,7 +55,7 @@ def open_module(record: Committed, entry: str | None, opened: ExitStack) -> Open
 
 
 def read(storage: Storage, directory: str, request: WarmStart, opened: ExitStack) -> Loaded:
-    """From one checkpoint, or from the newest good one of a run."""
+    """Read the weights of one checkpoint, or of the newest good one of a run."""
 
     def read_record(record: Committed) -> Loaded:
         opened.close()  # the last candidate's files
@@ -93,7 +93,7 @@ def needs_only_weights(run: Run, entry: str | None) -> bool:
 
 
 def load_tree(node: Node, tensors: Mapping[str, Tensor], request: WarmStart, path: str) -> Loaded:
-    """For a tree whose tensors have been read."""
+    """Build the weights from a tree whose tensors have been read, and plan their way into the model."""
     label, decoder = (request.entry or "model",), Decoder(tensors, keep_objects=True)
     plain = Decoder(tensors).decode(node, label)
     saved = decoder.decode(node, label) if request.loads else None
@@ -127,7 +127,10 @@ def _keys_of(node: Node) -> Mapping[str, Node]:
 
 
 def _with_keys(node: Node, keys: Mapping[str, Node]) -> Node:
-    """Without `_metadata`, whose prefixes would no longer fit. A load then takes the live module's."""
+    """A module's node with other keys.
+
+    Without `_metadata`, whose prefixes would no longer fit. A load then takes the live module's.
+    """
     state: Any = {"type": "OrderedDict", "map": dict(keys)}
     is_object = type(node) is dict and node.get("type") == "object"
     return {"type": "object", "about": {"kind": node["about"].get("kind")}, "state": state} if is_object else state

@@ -116,7 +116,10 @@ class WarmStart:
         return plan.warnings(path, conversions=False)
 
     def load_whole(self, weights: Any, saved: Any, decoder: Decoder, path: str) -> Loaded:
-        """For weights that are in memory. `saved` is the same in the form that `decoder` gave for matching."""
+        """Plan the load of weights that are in memory.
+
+        `saved` is the same in the form that `decoder` gave for matching.
+        """
         if not self.loads:
             return Loaded(weights)
         plan = self.plan(saved, decoder, path)
