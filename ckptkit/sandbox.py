@@ -48,7 +48,6 @@ class Report:
     start: int = 0
     halfway: int = 0
     end: int = 0
-    halfway_path: str = ""
     end_path: str = ""
     ranks: int = 1
     size: int = 0

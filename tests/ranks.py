@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import traceback
 import warnings
 from datetime import timedelta
@@ -16,6 +17,9 @@ import ckptkit
 _PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "ckptkit.manager"]
 # A TCPStore asks DNS for the name of the loopback address at each connection, which can take seconds.
 NO_NAME_LOOKUPS = {"RES_OPTIONS": "attempts:0"}
+
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
 def fork_server():

@@ -12,18 +12,11 @@ import psutil
 import pytest
 
 import ckptkit
+from tests.ranks import TORCHRUN
 from tests.support import ROOT, command, tree_of
 
 PYTHON = [sys.executable, str(ROOT / "tests/drilled_job.py")]
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-    PYTHON[1],
-]
+ON_TWO_RANKS = [*TORCHRUN, "--nproc-per-node=2", PYTHON[1]]
 
 slow = pytest.mark.drills
 
@@ -81,7 +74,7 @@ def test_a_planted_fault_is_caught(run, flags, cause):
 @slow
 @pytest.mark.parametrize(("flags", "status"), [((), 0), (("loader",), 1)])
 def test_on_two_ranks(run, flags, status):
-    found, result = drill(run, *flags, launcher=TORCHRUN)
+    found, result = drill(run, *flags, launcher=ON_TWO_RANKS)
     assert (found, result["ranks"]) == (status, 2)
 
 
@@ -134,7 +127,7 @@ def is_alive(pid_file):
 @slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_no_process_and_no_file(run, tmp_path, scratch, number):
-    line = [sys.executable, "-m", "ckptkit", "drill", "--", *TORCHRUN, run, "hangs"]
+    line = [sys.executable, "-m", "ckptkit", "drill", "--", *ON_TWO_RANKS, run, "hangs"]
     with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(scratch)}) as process:
         while len([each for each in tmp_path.glob("*.pid*") if each.read_text()]) < 2:
             assert process.poll() is None

@@ -10,9 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import ckptkit
-from tests.ranks import fork_server
+from tests.ranks import TORCHRUN, fork_server
 from tests.support import ROOT, command
-from tests.test_drill import TORCHRUN
 
 OPENING, *SECTIONS = (ROOT / "docs/recipes.md").read_text().split("\n## ")
 
@@ -48,7 +47,7 @@ def test_a_recipe_runs_in_silence_and_started_again_changes_nothing(name, tmp_pa
 
 
 def passes_a_drill(ranks, *arguments, needs_torchrun=False):
-    launcher = [*TORCHRUN[:-2], f"--nproc-per-node={ranks}"] if needs_torchrun or ranks > 1 else [sys.executable]
+    launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"] if needs_torchrun or ranks > 1 else [sys.executable]
     status, output, _ = command("drill", "--json", "--", *launcher, *arguments)
     assert (status, json.loads(output).get("ranks")) == (0, ranks), output
 

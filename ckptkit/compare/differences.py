@@ -13,6 +13,7 @@ from ckptkit.compare.leaves import Flat, Keys, Unread
 from ckptkit.errors import abbreviate
 from ckptkit.progress import Meter
 from ckptkit.state.values import torch_name
+from ckptkit.tensors.read import in_batches
 
 Kind = Literal["only in A", "only in B", "shape", "dtype", "value", "elements"]
 
@@ -113,7 +114,7 @@ def _compare_leaves(a: Mapping[Keys, Any], b: Mapping[Keys, Any], rank: int, res
             kind = "shape" if isinstance(left, Unread) and isinstance(right, Unread) else "value"
             found[keys] = Difference(keys, kind, _describe(left), _describe(right), rank)
     meter.expect(sum(a[keys].nbytes for keys in tensors))
-    for batch in _in_batches(tensors, a):
+    for batch in in_batches(tensors, lambda keys: a[keys].nbytes, _BATCH_SIZE):
         for keys, left, right in zip(batch, _read(batch, a), _read(batch, b), strict=True):
             count, largest, distance = _measure(left, right)
             if count or left.dtype != right.dtype:
@@ -154,18 +155,6 @@ def _widened(piece: Tensor) -> Tensor:
     return (piece.view(torch.uint8) if is_packed else piece).to(
         torch.complex128 if piece.is_complex() else torch.float64
     )
-
-
-def _in_batches(tensors: list[Keys], leaves: Mapping[Keys, Unread]) -> Iterator[list[Keys]]:
-    batch, size = list[Keys](), 0
-    for keys in tensors:
-        if batch and size + leaves[keys].nbytes > _BATCH_SIZE:
-            yield batch
-            batch, size = [], 0
-        batch.append(keys)
-        size += leaves[keys].nbytes
-    if batch:
-        yield batch
 
 
 def _read(batch: list[Keys], leaves: Mapping[Keys, Unread]) -> list[Tensor]:

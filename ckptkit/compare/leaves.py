@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ from ckptkit.foreign.interface import Format
 from ckptkit.formats.tree import Node
 from ckptkit.progress import Meter
 from ckptkit.restore.frozen import drop_unsaved, open_source
-from ckptkit.restore.source import Source
 from ckptkit.state import values
 from ckptkit.state.wrappers import guess_plain_keys
 from ckptkit.tensors.lazy import check_growth, read_tensor, torch_dtype
@@ -84,7 +82,7 @@ def flatten_checkpoint(record: Committed, opened: ExitStack, rank: int = 0) -> F
     manifest = record.manifest
     contents = opened.enter_context(Contents(record, rank, manifest.world_size if rank else 1))
     drop_unsaved(contents)
-    read = partial(_read_stored, open_source(contents, Meter(), opened)[0])
+    read = open_source(contents, Meter(), opened)[0].read
 
     def walk(node: Node, keys: Keys) -> Iterator[tuple[Keys, Any]]:
         if type(node) is list:
@@ -194,12 +192,6 @@ def _from_numpy(node: tree.NumpyValue) -> Any:
     array = np.frombuffer(node.data, node.dtype).reshape(node.shape, order="F" if node.is_fortran else "C")
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     return Unread(tensor.dtype, node.shape, tensor, list)
-
-
-def _read_stored(source: Source, names: list[str]) -> list[Tensor]:
-    requests = {each.name: each for each in source.allocate([{"type": "tensor", "name": name} for name in names])}
-    source.read_into(list(requests.values()))
-    return [requests[name].target for name in names]
 
 
 def _read_lazy(tensors: list[tree.LazyTensor]) -> list[Tensor]:

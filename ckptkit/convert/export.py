@@ -25,6 +25,7 @@ from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
 from ckptkit.storage.streams import write_stream
 from ckptkit.tensors.memory import DTYPE_NAMES, bytes_of
+from ckptkit.tensors.read import in_batches
 
 _SUFFIX = ".safetensors"
 _BATCH_SIZE = 64 << 20
@@ -76,7 +77,7 @@ class Export:
         if reserved := {safetensors.METADATA_KEY}.intersection(first_names.values()) | {"format"}.intersection(ties):
             raise UnsupportedStateError(f"safetensors reserves the name {reserved.pop()!r} for its own use")
         sizes = {name: math.prod(each.shape) * self._dtype_of(each).itemsize for each, name in first_names.items()}
-        groups = list(_in_groups(sizes, self._max_shard_size))
+        groups = list(in_batches(sizes, sizes.__getitem__, self._max_shard_size))
         parts = [f"-{number:05d}-of-{len(groups):05d}" for number in range(1, len(groups) + 1)]
         files = {
             f"{self._stem}{part * (len(groups) > 1)}{_SUFFIX}": group for part, group in zip(parts, groups, strict=True)
@@ -147,7 +148,8 @@ class Export:
         opening, header = safetensors.lay_out(described, {**ties, "format": "pt"})
         with write_stream(writer) as stream:
             stream.write(opening)
-            for batch in _in_groups({span.name: span.end - span.start for span in header.spans}, _BATCH_SIZE):
+            for spans in in_batches(header.spans, lambda span: span.end - span.start, _BATCH_SIZE):
+                batch = [span.name for span in spans]
                 tensors = weights.read([stored[name].identity for name in batch])[::-1]
                 for name in batch:
                     for piece in self._converted(name, tensors.pop(), self._dtype_of(stored[name])):
@@ -192,15 +194,3 @@ class Export:
 def _can_convert(dtype: torch.dtype) -> bool:
     """Whether --dtype applies. torch cannot convert the dtypes that pack two numbers into a byte."""
     return dtype.is_floating_point and not str(dtype).endswith("_x2")
-
-
-def _in_groups(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
-    """The names in order, in groups whose sizes stay within the limit. A larger one gets a group of its own."""
-    group, total = list[str](), 0
-    for name, size in sizes.items():
-        if group and total + size > limit:
-            yield group
-            group, total = [], 0
-        group.append(name)
-        total += size
-    yield group

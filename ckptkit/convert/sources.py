@@ -45,11 +45,6 @@ class Weights:
 
 @contextmanager
 def from_checkpoint(record: Committed, entry: str | None) -> Iterator[Weights]:
-    def read(names: list[str]) -> list[Tensor]:
-        requests = {each.name: each for each in source.allocate([{"type": "tensor", "name": name} for name in names])}
-        source.read_into(list(requests.values()))
-        return [requests[name].target for name in names]
-
     def add(name: str, node: Any) -> None:
         kind = node.get("type") if isinstance(node, dict) else None
         if kind == "tensor":
@@ -72,7 +67,7 @@ def from_checkpoint(record: Committed, entry: str | None) -> Iterator[Weights]:
                 f"the ranks that saved {record.path} had different weights under the same names, as with PerRank, so "
                 "there is no one model to export. Restore it on as many ranks, and let each save its own."
             )
-        found = Weights(read, warnings=warnings, checkpoint=record)
+        found = Weights(source.read, warnings=warnings, checkpoint=record)
         add("", root)
         if isinstance(root, dict) and root.get("type") == "object":  # a module's own names were unwrapped by type
             found.tensors = dict(without_average(found.tensors, root["about"].get("averages")))

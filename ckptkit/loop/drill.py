@@ -86,7 +86,7 @@ class DrillLoop(Loop):
         else:
             checkpoint = self._saver.save(self.step, self.state, body.metrics, pin=True)
             report.stall = clock() - started
-        report.halfway, report.halfway_path, report.size = self.step, checkpoint.path, checkpoint.size
+        report.halfway, report.size = self.step, checkpoint.size
         report.steps_after_halfway = False
         self._outsiders.look("halfway")
 

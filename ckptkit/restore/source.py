@@ -58,6 +58,12 @@ class Source:
             nodes = {node["name"]: node for node in tree.tensor_nodes(root)}
         return [Request(name, self._new(node, on_host=True)) for name, node in nodes.items()]
 
+    def read(self, names: list[str]) -> list[Tensor]:
+        """These stored tensors, whole and on the CPU."""
+        requests = {each.name: each for each in self.allocate([{"type": "tensor", "name": name} for name in names])}
+        self.read_into(list(requests.values()))
+        return [requests[name].target for name in names]
+
     def read_into(
         self, requests: Sequence[Request], *, later: Sequence[Request] = (), every_block: bool = False, room: int = 0
     ) -> None:

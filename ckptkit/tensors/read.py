@@ -1,7 +1,7 @@
 """Filling tensors from a file: each thread reads a block, and deals it out to the tensors that want it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -9,6 +9,8 @@ from ckptkit.formats.shards import Box
 from ckptkit.tensors import accelerator
 from ckptkit.tensors.memory import Window, allocate
 from ckptkit.tensors.transfers import Pair, Transfers
+
+T = TypeVar("T")
 
 _BATCH_SIZE = 128 << 20
 
@@ -49,7 +51,7 @@ def deal_out(block: memoryview, offset: int, placements: Iterable[Placement], tr
 
 def through_the_host(requests: Sequence[Request], read: Callable[[list[Request]], None]) -> None:
     """Fill tensors on a device without streams, which may not take writes to a part: a few whole ones at a time."""
-    for batch in _in_batches(requests):
+    for batch in in_batches(requests, lambda request: request.target.nbytes, _BATCH_SIZE):
         on_host = [each._replace(target=allocate(each.target.shape, each.target.dtype)) for each in batch]
         read(on_host)
         with Transfers([each.target for each in batch], "to") as transfers:
@@ -61,13 +63,14 @@ def takes_blocks(request: Request) -> bool:
     return device is accelerator.HOST or accelerator.has_streams(device)
 
 
-def _in_batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
-    batch, size = list[Request](), 0
-    for request in requests:
-        if batch and size + request.target.nbytes > _BATCH_SIZE:
+def in_batches(items: Iterable[T], size_of: Callable[[T], int], limit: float) -> Iterator[list[T]]:
+    """The items in order, in batches whose sizes stay within the limit. A larger one gets a batch of its own."""
+    batch, total = list[T](), 0
+    for item in items:
+        if batch and total + size_of(item) > limit:
             yield batch
-            batch, size = [], 0
-        batch.append(request)
-        size += request.target.nbytes
+            batch, total = [], 0
+        batch.append(item)
+        total += size_of(item)
     if batch:
         yield batch
