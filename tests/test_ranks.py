@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections import Counter
@@ -21,7 +20,7 @@ from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.storage.files import FileWriter
 from ckptkit.storage.local import LocalStorage
-from tests.ranks import NO_NAME_LOOKUPS, on_ranks
+from tests.ranks import NO_NAME_LOOKUPS, TORCHRUN, on_ranks
 from tests.support import ROOT, assert_same, make_model, marked, step_dirs
 
 
@@ -307,14 +306,7 @@ def test_a_call_that_a_dead_rank_0_left_open_does_not_trap_the_next(server):
 
 
 def torchrun(*arguments):
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
+    command = [*TORCHRUN, "--nproc-per-node=2"]
     options = {"cwd": ROOT, "text": True, "capture_output": True, "env": os.environ | NO_NAME_LOOKUPS}
     result = subprocess.run([*command, *map(str, arguments)], timeout=300, **options)
     assert result.returncode == 0, result.stderr

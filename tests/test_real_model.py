@@ -60,7 +60,7 @@ def job(rank, directory, fate):
     at_the_end = everything(state)
     cap_memory()
     with pytest.raises(RuntimeError, match="allocate memory"):
-        copy.deepcopy(state["model"])
+        copy.deepcopy(state)
     manager.restore(state, 2)
     return [everything(state), at_the_end]
 
