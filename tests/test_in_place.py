@@ -1,5 +1,6 @@
 """A restore matches before it reads, fills live tensors where they lie, and needs no second copy."""
 
+import gc
 from collections import Counter
 from pathlib import Path
 
@@ -213,3 +214,18 @@ def test_a_state_that_saves_under_a_memory_cap_restores_under_it(run):
         print(state["replay"].min(), state["turned"][-1, -1].item())
     """
     assert run_python(code, run) == "1.0 1.0\n"
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_garbage_collector_pauses_for_a_restore_and_is_left_as_it_was(manager, was_enabled):
+    model, seen = nn.Linear(1, 1), []
+    model.register_load_state_dict_post_hook(lambda *unused: seen.append(gc.isenabled()))
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        manager.save_async(1, {"model": model})
+        manager.restore({"model": model})
+        with pytest.raises(StateMismatchError):
+            manager.restore({"model": nn.Linear(2, 2)})
+        assert (seen, gc.isenabled()) == ([False], was_enabled)
+    finally:
+        gc.enable()

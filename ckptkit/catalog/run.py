@@ -96,8 +96,8 @@ def _has_checkpoint_files(storage: Storage, path: str, listing: list[str]) -> bo
         return False
     if {names.state_tree(0), names.tensor_file("state", 0, 1)} <= set(listing):
         return True
-    if names.MANIFEST not in listing:
-        return False
+    if names.MANIFEST not in listing or storage.stat(storage.join(path, names.MANIFEST)).size is None:
+        return False  # opening a FIFO would hang
     with storage.open(storage.join(path, names.MANIFEST)) as reader:  # other tools use that name too
         return read_bytes(reader, 0, len(manifest.OPENING)) == manifest.OPENING
 

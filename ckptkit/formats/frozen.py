@@ -1,7 +1,9 @@
 """The manifest's record of the frozen tensors that a checkpoint leaves out."""
 
+import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import xxhash
@@ -50,11 +52,17 @@ def dump(left_out: LeftOut) -> dict[str, Any]:
 
 
 def parse(entry: Any) -> LeftOut:
-    tensors = {name: _parse_tensor(each) for name, each in field(entry, "tensors", dict).items()}
+    tensors = dict(_parse_tensors(json.dumps(field(entry, "tensors", dict))))
     copy = None if entry.get("copy") is None else field(entry, "copy", str)
     if copy is not None and not COPY_NAME.fullmatch(copy):
         raise FormatError("it names an impossible shared copy")
     return LeftOut(tensors, copy)
+
+
+@lru_cache(maxsize=1)
+def _parse_tensors(text: str) -> dict[str, FrozenTensor]:
+    """Every manifest of a run has the same ones, and a small save reads five manifests."""
+    return {name: _parse_tensor(each) for name, each in json.loads(text).items()}
 
 
 def _parse_tensor(entry: Any) -> FrozenTensor:

@@ -17,6 +17,7 @@ from ckptkit.catalog.names import Slot
 from ckptkit.catalog.places import Union
 from ckptkit.catalog.position import Position
 from ckptkit.catalog.records import Checkpoint
+from ckptkit.collector import collector_paused
 from ckptkit.errors import NoCheckpointError, abbreviate, logger, warn
 from ckptkit.holdings import Origin
 from ckptkit.progress import size_text
@@ -57,6 +58,7 @@ class Restorer:
         # Tensors made in inference mode could never be trained.
         with (
             writer.lock.turn,
+            collector_paused(),
             torch.inference_mode(False),
             self._access.ranks.call("restore") as call,
             ExitStack() as opened,

@@ -10,6 +10,7 @@ from typing import Any
 from ckptkit.access import RunAccess
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import whole_number
+from ckptkit.collector import collector_paused
 from ckptkit.errors import CheckpointError, abbreviate, logger, warn
 from ckptkit.progress import Meter, size_text
 from ckptkit.ranks import Collective
@@ -47,7 +48,7 @@ class Saver:
     ) -> Checkpoint:
         with self.background.turn():
             started, waited = time.monotonic(), self.background.seconds_waited()
-            with self._access.ranks.call("save") as call:
+            with collector_paused(), self._access.ranks.call("save") as call:
                 save, remarks, weights = self._begin(call, step, state, metrics, weights_only, pin)
                 with self._access.meter(call, f"Saving step {save.step}") as meter:
                     saved = protocol.write_and_commit(save, self._access.writer, remarks, meter)
@@ -69,7 +70,7 @@ class Saver:
         with self.background.turn():
             started, waited = time.monotonic(), self.background.seconds_waited()
             free_memory = host.free_memory()  # before any rank on this host takes its share
-            with ExitStack() as stack:
+            with collector_paused(), ExitStack() as stack:
                 call = stack.enter_context(self._access.ranks.call("save"))
                 save, remarks, weights = self._begin(call, step, state, metrics, weights_only, pin)
                 is_staged = self._stage(save, free_memory)

@@ -48,6 +48,9 @@ class FileReader(OpenFile):
         # A mounted bucket streams each open file, and starts a new request at every jump.
         is_streamed = system.is_fuse(status.st_dev)
         self.threads = 1 if is_streamed else THREADS
+        if once and self.size >= BLOCK_SIZE and system.is_cached(fd, 0, self.size, if_unknown=False):
+            # No thread will wait for the disk, so more threads than cores would only evict each other's blocks.
+            self.threads = min(self.threads, os.cpu_count() or THREADS)
         super().__init__(fd, path, os.O_RDONLY if once and self.size >= BLOCK_SIZE and not is_streamed else None)
 
     def read_into(self, offset: int, buffer: memoryview) -> int:

@@ -114,8 +114,11 @@ class LocalStorage(Storage):
         entries = {}
         with system.retry_reading(lambda: os.scandir(directory)) as listing:
             for item in listing:
-                with suppress(FileNotFoundError):  # removed since it was listed, or a broken link
+                try:
                     entries[item.name] = _entry(item.stat(), item.is_symlink())
+                except OSError as error:  # removed since it was listed, or a link that is broken or loops
+                    if error.errno not in (errno.ENOENT, errno.ELOOP):
+                        raise
         return entries
 
     def rename(self, source: str, target: str) -> None:

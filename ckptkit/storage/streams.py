@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from ckptkit.storage.base import BLOCK_SIZE, Reader, Writer
 from ckptkit.storage.parallel import THREADS, ThreadGroup, for_each
-from ckptkit.storage.system import HUGE_PAGE, address_of, aligned_buffer, prefer_huge_pages
+from ckptkit.storage.system import HUGE_PAGE, aligned_buffer
 
 
 @contextmanager
@@ -153,7 +153,6 @@ class ReadStream(io.RawIOBase):
 
     def _read_large(self, view: memoryview) -> int:
         """Read on several threads, since faulting in a fresh buffer takes longer than the read itself."""
-        prefer_huge_pages(address_of(view), len(view))
         counts = []
 
         def read(start: int, _: memoryview) -> None:

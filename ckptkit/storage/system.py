@@ -157,18 +157,18 @@ def reopen_direct(fd: int, flags: int) -> int | None:
     return None
 
 
-def is_cached(fd: int, offset: int, size: int) -> bool:
-    """Whether a range is in the page cache, going by a few pages in its middle. True where nobody can tell."""
+def is_cached(fd: int, offset: int, size: int, *, if_unknown: bool = True) -> bool:
+    """Whether a range is in the page cache, going by a few pages in its middle."""
     if not (_mmap and _mincore and _munmap):
-        return True
+        return if_unknown
     # Asking about every page takes almost as long as reading them.
     offset, size = (offset + size // 2) // mmap.PAGESIZE * mmap.PAGESIZE, min(size // 2, 16 * mmap.PAGESIZE)
     address = _mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset)
     if address == -1:
-        return True
+        return if_unknown
     try:
         pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-        return bool(_mincore(address, size, pages)) or pages.raw.count(0) * 2 < len(pages)
+        return if_unknown if _mincore(address, size, pages) else pages.raw.count(0) * 2 < len(pages)
     finally:
         _munmap(address, size)
 
