@@ -4,8 +4,8 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Container, Mapping
-from contextlib import suppress
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from ckptkit.catalog import commit, copying, names, pins, places
 from ckptkit.catalog.choice import VanishedError
@@ -44,6 +44,8 @@ class MirrorKeeper:
         self._failure: BaseException | None = None
         self._thread: threading.Thread | None = None
         self._is_stopping = False
+        self._may_copy = threading.Event()
+        self._may_copy.set()
 
     def look(self) -> Mapping[Slot, Record]:
         """Look at the mirror now."""
@@ -80,6 +82,15 @@ class MirrorKeeper:
                 self._thread = threading.Thread(target=self._work, name="ckptkit-mirror", daemon=True)
                 self._thread.start()
             self._changed.notify_all()
+
+    @contextmanager
+    def standing_back(self) -> Iterator[None]:
+        """A block in which the copy starts on no further block, so that a save's stall has the processors."""
+        try:
+            self._may_copy.clear()
+            yield
+        finally:
+            self._may_copy.set()
 
     def pin_later(self, slot: Slot, *, undo: bool = False) -> None:
         (self._pins.discard if undo else self._pins.add)(slot)
@@ -125,7 +136,9 @@ class MirrorKeeper:
             except BaseException as error:  # whoever waits must get an answer
                 failure = error
             with self._changed:
-                if failure is not None and self._failure is None and not self._is_stopping:
+                # A checkpoint that has vanished was pruned for a newer one, of which this thread is about to hear.
+                is_news = failure is not None and self._failure is None and not isinstance(failure, VanishedError)
+                if is_news and not self._is_stopping:
                     message = f"the mirror {self._writer.run.path} is failing, and will be tried again: {failure}"
                     self.warnings.append(message)
                 self._answered, self._failure = ticket, failure
@@ -174,7 +187,7 @@ class MirrorKeeper:
 
     def _copy(self, source: Committed, slot: Slot, weights_only: bool, newest: Slot) -> None:
         writer, roll_backs = self._writer, source.manifest.roll_backs
-        self._meter, self._copy_began, self._in_hand = Meter(on_advance=self._stop_if_closed), time.monotonic(), slot
+        self._meter, self._copy_began, self._in_hand = Meter(on_advance=self._between_blocks), time.monotonic(), slot
         try:
             if slot == newest:
                 writer.pruner.write_notes(slot.round, roll_backs)
@@ -217,6 +230,7 @@ class MirrorKeeper:
         self._writer.open()
         self.records, self.is_listed = dict(self._writer.inventory.records), True
 
-    def _stop_if_closed(self) -> None:
+    def _between_blocks(self) -> None:
+        self._may_copy.wait()
         if self._is_stopping:
             raise CheckpointError("the manager was closed")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -70,7 +70,8 @@ class Saver:
         with self.background.turn():
             started, waited = time.monotonic(), self.background.seconds_waited()
             free_memory = host.free_memory()  # before any rank on this host takes its share
-            with collector_paused(), ExitStack() as stack:
+            mirror = self._access.mirror
+            with collector_paused(), mirror.keeper.standing_back() if mirror else nullcontext(), ExitStack() as stack:
                 call = stack.enter_context(self._access.ranks.call("save"))
                 save, remarks, weights = self._begin(call, step, state, metrics, weights_only, pin)
                 is_staged = self._stage(save, free_memory)
