@@ -83,6 +83,10 @@ def restoring(results: Results, root: Path) -> None:
 
 
 def rolling_back(results: Results, root: Path) -> None:
+    def roll_back(name: str) -> float:
+        set_cache(saved / name, warm=True)
+        return timed(lambda: RESTORE[name](state, saved / name))
+
     def refuse() -> None:
         try:
             RESTORE[MANAGER](wrong, saved / MANAGER)
@@ -93,8 +97,7 @@ def rolling_back(results: Results, root: Path) -> None:
     state, wrong = states.gpt2(trained=True), states.gpt2(trained=False, layers=states.LAYERS - 1)
     with scratch(root / "restore") as saved:
         in_new_process(_write, [TORCH, MANAGER], saved)
-        set_cache(saved, warm=True)
-        contestants = {name: partial(timed, partial(RESTORE[name], state, saved / name)) for name in (TORCH, MANAGER)}
+        contestants = {name: partial(roll_back, name) for name in (TORCH, MANAGER)}
         times = results.race(
             "Roll-back into live objects, warm cache", contestants | {"refusal": partial(timed, refuse)}
         )
