@@ -81,8 +81,8 @@ $(WINDOWS)/.ready: requirements-dev.txt | $(READY)
 	sed -e 's/^numpy==.*/numpy==1.26.4/' -e 's/^safetensors==.*/safetensors==0.4.3/' \
 		requirements-dev.txt > $(WINDOWS)/pins.txt
 	$(PIP) --no-deps torch torchdata
-	$(PIP) click colorama filelock fsspec hypothesis jinja2 networkx numpy pytest rich s3fs safetensors sympy \
-		tenacity tqdm typing-extensions xxhash zlib-ng
+	$(PIP) click colorama filelock fsspec hypothesis jinja2 networkx numpy psutil pytest rich s3fs safetensors \
+		sympy tenacity tqdm typing-extensions xxhash zlib-ng
 	touch $@
 
 $(READY): requirements-dev.txt pyproject.toml
