@@ -49,6 +49,7 @@ class Report:
     halfway: int = 0
     end: int = 0
     end_path: str = ""
+    has_nan: bool = False
     ranks: int = 1
     size: int = 0
     stall: float = 0.0

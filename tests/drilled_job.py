@@ -28,8 +28,11 @@ loader = DataLoader(torch.randn(64, 8), batch_size=4, shuffle=True)
 loader = loader if "loader" in flags else ckptkit.ResumableLoader(loader)
 
 state = {"model": wrapped, "optimizer": optimizer, "scheduler": scheduler, "ema": ema, "scaler": scaler}
-state |= {"loader": loader, "generator": generator, "seen": 0}
+state |= {"loader": loader, "generator": generator, "seen": 0, "seconds": 0.0}
 state = {name: value for name, value in state.items() if name not in flags}
+average = {name: each.detach().clone() for name, each in model.named_parameters()}
+state |= {} if "average" in flags else {"average": average}
+per_epoch = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if "per epoch" in flags else None
 directory = run / str(time.time()) if "new directory" in flags else run
 manager = ckptkit.CheckpointManager(directory, mirror=f"{run}-mirror" if "mirror" in flags else None)
 if manager.restore(state) and "raises" in flags:
@@ -60,6 +63,13 @@ try:
             scheduler.step()
         if "late ema" not in flags or step == 5:
             ema.update_parameters(model)
+        before = [each.detach().clone() for each in model.parameters()]
+        for each, parameter in zip(average.values(), before, strict=True):
+            each.lerp_(parameter, 0.1)
+        if "clock" in flags:
+            state["seconds"] = time.time()
+        if "nan" in flags:
+            model[2].bias.data.fill_(float("nan"))
         for_evaluation.load_state_dict(model[2].state_dict())
         if "files" in flags:
             for name in ("old.pt", "new.pt"):

@@ -143,3 +143,16 @@ def test_import_runs_no_code_unless_it_is_trusted(tmp_path, run):
         assert cause in command("import", path, run, "--step=1", "--trust", *options)[2]
         (tmp_path / "ran").rmdir()
     assert not run.exists() and command("import", path, run, "--step=1", "--trust", "--drop=code")[0] == 0
+
+
+def test_an_item_of_a_list_is_imported_as_an_entry(tmp_path, run):
+    saved, state = plain(make_state(steps=2)), make_state(seed=1)
+    torch.save({"state_dict": saved["model"], "optimizer_states": [saved["optimizer"]]}, tmp_path / "step=2.ckpt")
+    state = {name: state[name] for name in ("model", "optimizer")}
+    assert command("import", tmp_path / "step=2.ckpt", tmp_path / "as it is")[0] == 0
+    with pytest.raises(ckptkit.StateMismatchError, match=r"only in the checkpoint: .*optimizer_states"):
+        CheckpointManager(tmp_path / "as it is").restore(state)
+    renames = ["--rename=state_dict=model", "--rename=optimizer_states.0=optimizer"]
+    assert command("import", tmp_path / "step=2.ckpt", run, *renames)[0] == 0
+    CheckpointManager(run).restore(state)
+    assert_same(plain(state), {name: saved[name] for name in state})

@@ -54,6 +54,7 @@ def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
     [
         (["ema"], "`ema` (AveragedModel) changed"),
         pytest.param(["ema", "late ema"], "`ema` (AveragedModel) changed", marks=slow),
+        pytest.param(["average"], "`average` (dict) changed", marks=slow),
         pytest.param(["scheduler"], "`scheduler` (StepLR) changed", marks=slow),
         pytest.param(["scaler"], "`scaler` (GradScaler) changed", marks=slow),
         pytest.param(["optimizer"], "`optimizer` (AdamW) changed", marks=slow),
@@ -86,6 +87,12 @@ def test_noise_is_not_blamed_on_the_script(run):
 
 
 @slow
+def test_a_scheduler_that_has_not_stepped_yet_gets_a_note(run):
+    status, result = drill(run, "per epoch")
+    assert status == 0 and [note.split()[0] for note in result["notes"]] == ["`per_epoch`"]
+
+
+@slow
 def test_halfway_follows_an_optimizers_step(run):
     status, result = drill(run, "accumulates", options=["--steps=9"])
     assert status == 0 and "from step 4," in result["headline"] and not result["notes"]
@@ -97,6 +104,8 @@ def test_halfway_follows_an_optimizers_step(run):
         ("short", 2, "too few steps left: pass --steps 4"),
         pytest.param("no steps", 2, "never calls steps()", marks=slow),
         pytest.param("never steps", 2, "ask for more steps", marks=slow),
+        pytest.param("nan", 2, "NaN in their weights", marks=slow),
+        pytest.param("clock", 2, "no two runs agree on: seconds", marks=slow),
         pytest.param("raises", 1, "KeyError: 'only on a resume'", marks=slow),
         pytest.param("new directory", 1, "started again from step 0", marks=slow),
     ],
@@ -109,6 +118,7 @@ def test_a_script_that_cannot_be_drilled_or_cannot_resume(run, tmp_path, flag, s
 
 def test_a_command_that_is_missing_fails_or_takes_too_long(tmp_path):
     assert command("drill", "--", tmp_path / "absent")[0] == 2
+    assert "drill -- python train.py --fast" in command("drill", "train.py", "--fast")[2]
     status, output, _ = command("drill", "sh", "-c", "echo its own words; exit 3")
     assert status == 2 and "its own words" in output and "exit status 3" in output
     status, output, _ = command(

@@ -19,7 +19,7 @@ from ckptkit.cli import verify as verify_command
 from tests import framework_jobs, tool_jobs
 from tests.foreign_files import save_deepspeed_tag, save_sharded
 from tests.ranks import fork_server
-from tests.support import assert_same, command, flip_bit, marked, problems
+from tests.support import assert_same, command, flip_bit, marked, problems, tree_of
 from tests.test_convert import exported
 
 WEIGHTS = {"a": torch.ones(3), "b": torch.arange(4.0)}
@@ -66,6 +66,30 @@ def test_only_weights_are_an_unfinished_save_at_the_end_and_a_thinned_one_before
         save_model(saves / f"checkpoint-{step}/model.safetensors")
     found = [(item.status, item.can_resume) for item in ckptkit.verify(saves).items]
     assert found[:3] == [("unchecked", False), ("unchecked", True), ("unchecked", True)] and found[3][0] == "damaged"
+
+
+def test_a_saved_model_among_accelerates_files_needs_its_configuration(saves):
+    for folder in saves.iterdir():
+        save_model(folder / "unet/diffusion_pytorch_model.safetensors")
+    assert ckptkit.verify(saves).ok
+    (saves / "checkpoint-1/unet/config.json").write_text("{}")
+    assert problems(saves) == ["unet/config.json: it is missing, and checkpoint-1 has it"]
+
+
+def test_an_export_never_replaces_the_weights_of_a_checkpoint(saves, tmp_path):
+    save_trainer_folder(tmp_path / "checkpoint-5", 5)
+    save_model(tmp_path / "sealed/model.safetensors")
+    assert command("seal", tmp_path / "sealed")[::2] == (0, "")
+    before = tree_of(tmp_path)
+    for folder in (saves / "checkpoint-2", tmp_path / "checkpoint-5", tmp_path / "sealed"):
+        code, _, error = command("export", folder, folder, "--dtype=bf16", "--force")
+        assert code == 2 and "a checkpoint's own directory" in error
+    assert tree_of(tmp_path) == before
+
+
+def test_sealing_a_whole_series_warns(saves):
+    assert command("seal", saves / "checkpoint-1")[::2] == (0, "")
+    assert "seal one checkpoint's folder at a time" in command("seal", saves)[2]
 
 
 def test_a_run_of_accelerate_may_change_its_ranks_or_have_no_optimizer(saves):

@@ -67,6 +67,10 @@ def test_trainer_folders_that_were_never_sealed(launch, run, tmp_path):
     launch(trainer_job, 2, run)
     assert {item.status for item in ckptkit.verify(run).items} == {"unchecked"}
     assert transformers.last_good(run) == str(run / "checkpoint-10")
+    with pytest.raises(ckptkit.NoCheckpointError, match="is one checkpoint"):
+        transformers.last_good(run / "checkpoint-10")
+    with pytest.warns(CheckpointWarning, match="the folder that holds them: .*run"):
+        assert transformers.last_good(tmp_path) is None
     shutil.copytree(run / "checkpoint-10", tmp_path / "renamed")
     assert [(item.kind, item.step) for item in ckptkit.verify(tmp_path / "renamed").items] == [("trainer", 10)]
     os.remove(run / "checkpoint-10/optimizer.pt")
@@ -111,6 +115,8 @@ def test_lightning_is_killed_in_a_save_is_damaged_and_resumes(launch, tmp_path, 
     start, warnings, weights = launch(lightning_job, size, run)
     assert (start, len(warnings), weights) == ("epoch=1-step=4.ckpt", 1, expected)
     assert names_in(run) == [start, *names_in(tmp_path / "straight")], "Lightning spares the one that it resumed from"
+    with pytest.warns(CheckpointWarning, match="the folder that holds them: .*straight"):
+        assert lightning.last_good(tmp_path) is None
     newest = lightning.last_good(run)
     loaded = framework_jobs.lightning_module().load_from_checkpoint(newest)
     assert framework_jobs.digest(loaded) == expected

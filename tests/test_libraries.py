@@ -1,5 +1,6 @@
 """The state of real fine-tuning libraries and training frameworks. Each job runs in a process of its own."""
 
+import copy
 import os
 import warnings
 
@@ -170,3 +171,29 @@ def test_what_a_framework_prepares_resumes_exactly_and_restores_into_plain_objec
         warnings.filterwarnings("ignore", ".*(not restored|is read on 1)")
         CheckpointManager(run / "whole").restore(state | {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3)})
     assert optimizer.state[model[0].weight]["step"] == 8
+
+
+def adapter_into_a_live_model(rank, folder):
+    import peft
+
+    def tuned(seed, name):
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["1"], init_lora_weights=False)
+        return peft.get_peft_model(copy.deepcopy(base), config, adapter_name=name)
+
+    base, inputs = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), torch.randn(3, 4)
+    trained, fresh = tuned(1, "default"), tuned(2, "other")
+    nn.init.normal_(trained.base_model.model[1].modules_to_save["default"].weight)
+    trained.save_pretrained(folder)
+    assert not torch.equal(fresh(inputs), trained(inputs))
+    ckptkit.load_weights(folder, fresh)
+    assert torch.equal(fresh(inputs), trained(inputs))
+
+    weights = load_file(folder / "adapter_model.safetensors")
+    torch.save({key: value for key, value in weights.items() if "lora_B" not in key}, folder / "partial.pt")
+    with pytest.raises(StateMismatchError, match=r"missing: \S*lora_B.other.weight\n"):
+        ckptkit.load_weights(folder / "partial.pt", fresh)
+
+
+def test_an_adapter_of_peft_loads_into_a_live_model(tmp_path):
+    on_ranks(1, adapter_into_a_live_model, tmp_path)

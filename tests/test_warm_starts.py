@@ -242,3 +242,11 @@ def test_a_sharded_model_reads_only_its_slices_and_per_rank_weights_are_not_expo
         assert 0.5 <= from_file < 0.51 and 0.5 <= from_run <= 0.75
     status, _, errors = command("export", tmp_path / "per rank", tmp_path / "out")
     assert status == 2 and "PerRank" in errors
+
+
+def test_the_usual_slips_are_named(manager):
+    manager.save(1, {"model": nn.Sequential(nn.Linear(2, 2))})
+    with pytest.raises(TypeError, match=r"what best\(\) gives"):
+        ckptkit.load_weights(manager.best("loss", "min"))
+    with pytest.raises(StateMismatchError, match=r"without the entry's name it is '0\.'"):
+        ckptkit.load_weights(manager.checkpoints()[0], rename={"model.0.": "body."})

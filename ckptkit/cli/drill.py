@@ -1,5 +1,7 @@
 """`drill`. It needs torch, and imports it only when it runs."""
 
+import shlex
+import shutil
 import signal
 import sys
 from typing import Any
@@ -41,6 +43,9 @@ def drill(command: list[str], steps: int, timeout: float, as_json: bool) -> None
     Example:
       ckptkit drill -- torchrun --nproc-per-node 2 train.py --lr 3e-4
     """
+    if command[0].endswith(".py") and shutil.which(command[0]) is None:
+        raise click.UsageError(f"give the whole command, as in: ckptkit drill -- python {shlex.join(command)}")
+
     from ckptkit.drill import run_drill
 
     ending = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

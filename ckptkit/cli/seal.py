@@ -9,7 +9,7 @@ from ckptkit.audit import Scope, verify_in
 from ckptkit.audit.seals import make_seal
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
-from ckptkit.errors import CorruptCheckpointError, DamageError
+from ckptkit.errors import CorruptCheckpointError, DamageError, warn
 from ckptkit.formats.seal import NAME as SEAL_NAME
 from ckptkit.progress import Meter, size_text
 from ckptkit.storage import locate
@@ -32,13 +32,20 @@ def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, 
     if is_sealed and not force:
         raise FileExistsError(errno.EEXIST, "It is already sealed; --force seals it as it is now", path)
     with Meter("Checking", None) as meter:
-        items = verify_in(Scope(storage, quick=is_sealed, meter=meter), path).items
+        report = verify_in(Scope(storage, quick=is_sealed, meter=meter), path)
+    items = report.items
     if any(item.checkpoint for item in items):
         raise ValueError(f"{path} holds ckptkit's own checkpoints, which have checksums already")
     if not force and (problems := [problem for item in items for problem in item.problems]):
         raise CorruptCheckpointError(f"{path} is damaged, and a seal would vouch for it ({DamageError(*problems)})")
     with Meter("Sealing", None) as meter:
         files = make_seal(Scope(storage, meter=meter), path).files
+    if len(items) > 1 and (newest := [item.path for item in report.newest_good if item.path != path]):
+        warn(
+            f"{path} holds a series of checkpoints, and is now judged as one: deleting any of them counts as damage, "
+            f"and verify names none to resume from. To avoid that, delete {SEAL_NAME} there, and seal one checkpoint's "
+            f"folder at a time. The newest is {newest[0]}."
+        )
     size = sum(file.size for file in files)
     if as_json:
         common.print_json({"ok": True, "path": path, "files": [file.name for file in files], "size": size})

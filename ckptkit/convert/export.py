@@ -17,9 +17,12 @@ from ckptkit.catalog.records import Committed
 from ckptkit.convert.confirming import confirm_readable
 from ckptkit.convert.sources import Stored, Weights
 from ckptkit.errors import DamageError, UnsupportedStateError, abbreviate, warn
+from ckptkit.foreign.accelerate import AccelerateFolder
+from ckptkit.foreign.interface import identify
 from ckptkit.foreign.naming import SHARD
 from ckptkit.foreign.places import Folder
-from ckptkit.formats import safetensors, weight_index
+from ckptkit.foreign.trainer import TrainerFolder
+from ckptkit.formats import safetensors, seal, weight_index
 from ckptkit.formats.manifest import EXTRAS, FileRecord
 from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
@@ -179,11 +182,15 @@ class Export:
             with Scope(self._storage).session() as session:
                 folder = Folder(session, self._directory)
                 names, is_checkpoint = folder.entries, is_own_checkpoint(folder)
+                taken = sorted(filter(self._is_weights_file, names))
+                # Weights that another tool resumes from, or that a seal vouches for, are no earlier export.
+                if taken and not is_checkpoint:
+                    is_checkpoint = seal.NAME in names or isinstance(identify(folder), TrainerFolder | AccelerateFolder)
         except FileNotFoundError:
             return []
         if is_checkpoint:
             raise ValueError(f"{self._directory} is a checkpoint's own directory: export to another")
-        return sorted(filter(self._is_weights_file, names))
+        return taken
 
     def _is_weights_file(self, name: str) -> bool:
         shard = SHARD.fullmatch(name)

@@ -10,6 +10,7 @@ from ckptkit.catalog.records import Checkpoint, is_usable
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import DirectoryInUseError, UnsupportedStateError, abbreviate, warn
+from ckptkit.foreign.tree import children_of
 from ckptkit.foreign.weights import USUAL_KEYS, is_extra_state
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective
@@ -20,11 +21,22 @@ from ckptkit.state.wrappers import guess_plain_keys
 
 
 def rearranged(state: dict[str, Any], renames: Mapping[str, str], drops: Collection[str]) -> dict[str, Any]:
+    for name in renames:
+        state = _with_item_as_entry(state, name)
     _require_entries(state, *renames, *drops)
     kept = [(renames.get(name, name), value) for name, value in state.items() if name not in drops]
     if len(dict(kept)) < len(kept):
         raise ValueError("--rename would give two entries the same name")
     return dict(kept)
+
+
+def _with_item_as_entry(state: dict[str, Any], name: str) -> dict[str, Any]:
+    """Make "optimizer_states.0" an entry, if it names an item of one. An entry that had no other item goes."""
+    outer, _, inner = name.rpartition(".")
+    items = {str(key): value for key, value in children_of(state.get(outer)).items()}
+    if name in state or inner not in items:
+        return state
+    return {key: value for key, value in state.items() if key != outer or len(items) > 1} | {name: items[inner]}
 
 
 def save_into(

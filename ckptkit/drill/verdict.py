@@ -47,6 +47,9 @@ def of_equal_ends(first: Report, resumed: Outcome) -> Verdict:
         return _with_facts(
             Verdict("failed", f"{ends}, but something is missing from the state.", left_out), first, resumed
         )
+    if first.has_nan:
+        headline = f"Both runs end step {first.end} with NaN in their weights or optimizer, which hides any difference."
+        return _with_facts(Verdict("undecided", headline), first, resumed)
     return _with_facts(Verdict("passed", f"{ends}, and nothing was left out."), first, resumed)
 
 
@@ -63,6 +66,11 @@ def of_different_ends(
         evidence = distances if resumes.differences else "Two resumes agree with each other, so this is no noise."
         headline = f"Resumed from step {first.halfway}, the script ends step {first.end} differently. {evidence}"
         result = Verdict("failed", headline, left_out + _suspects(first, resumed.report, apart), apart)
+    elif not (distance or noise):
+        entries = abbreviate([entry for entry, found in apart.by_entry().items() if found])
+        headline = f"The weights come out the same, but no two runs agree on: {entries}."
+        advice = ["a clock's reading, or another value that is new in each run: if nothing depends on it, use info="]
+        result = Verdict("undecided", headline, advice, apart)
     else:
         advice = [
             "nondeterministic kernels: call torch.use_deterministic_algorithms(True) for the drill",
@@ -80,6 +88,11 @@ def _with_facts(result: Verdict, first: Report, resumed: Outcome) -> Verdict:
     result.notes = [f"The resume warned: {message}" for message in resumed.warnings]
     if not first.steps_after_halfway:
         result.notes.append("No optimizer stepped after halfway, so this shows little. Ask for more --steps.")
+    if result.result == "passed":
+        result.notes += (
+            f"{label} is not in the state, and did not change in these steps. If it steps later on, add it."
+            for label in first.outside[0]["idle_schedulers"]
+        )
     return result
 
 

@@ -47,6 +47,7 @@ class AccelerateFolder(CompositeFolder):
     def missing_parts(self) -> list[Problem]:
         folder, neighbours = self.place, Neighbours.of(self.place, _has_own_files)
         problems = self._missing_generators() + _gaps(folder.file_names) + self._emptied_models(neighbours)
+        problems += self._missing_configurations(neighbours)
         if not self.models:
             problems.append(Problem("model.safetensors", "the weights are missing"))
         # A script need not prepare an optimizer, but only the rest of its series can show that it did not.
@@ -83,6 +84,19 @@ class AccelerateFolder(CompositeFolder):
             Problem(name, "the weights in this folder are missing")
             for name in folders
             if neighbours.folders and all(_is_saved_model(each, name) for each in neighbours.folders)
+        ]
+
+    def _missing_configurations(self, neighbours: Neighbours) -> list[Problem]:
+        """The load hooks of diffusers' scripts read each model's subfolder with from_pretrained."""
+
+        def has_configuration(folder: Folder, name: str) -> bool:
+            return _is_saved_model(folder, name) and folder.folder(name).has_file("config.json")
+
+        return [
+            Problem(f"{name}/config.json", f"it is missing, and {neighbours.folders[0].name} has it")
+            for name in self.place.folder_names
+            if neighbours.folders and _is_saved_model(self.place, name) and not has_configuration(self.place, name)
+            if all(has_configuration(each, name) for each in neighbours.folders)
         ]
 
 

@@ -14,7 +14,7 @@ from ckptkit.foreign import parts
 from ckptkit.foreign.findings import Finding
 from ckptkit.foreign.interface import identify
 from ckptkit.foreign.places import Folder
-from ckptkit.integrations.resuming import first_good
+from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below
 from ckptkit.storage import PathLike, StorageOptions, locate
 
 # A Trainer accepts only plugins of its own package.
@@ -70,6 +70,8 @@ def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> s
     except FileNotFoundError:
         return None
     ours = [each for each in found if each.kind == "lightning" or (each.path.endswith(".ckpt") and not each.is_sound)]
+    if not ours:
+        warn_of_checkpoints_below(storage, path, lambda name: name.endswith(".ckpt"))
 
     def newest_first() -> Iterator[Finding]:
         for member in reversed(series.in_order([replace(each, kind="lightning") for each in ours]).members):

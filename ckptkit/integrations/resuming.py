@@ -1,10 +1,17 @@
 """The fallback that both frameworks' `last_good` share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
+from ckptkit.audit import Scope
 from ckptkit.catalog.order import Standing, fallback_order
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
 from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.places import Folder
+from ckptkit.storage import Storage
+
+_LEVELS_BELOW = 2
+_MOST_FOLDERS = 100
 
 
 def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
@@ -37,6 +44,20 @@ def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
     if Standing.WEIGHTS_ONLY in seen:
         raise NoCheckpointError(f"{directory} holds only weights, and a run cannot resume from those")
     return None
+
+
+def warn_of_checkpoints_below(storage: Storage, directory: str, is_checkpoint: Callable[[str], object]) -> None:
+    """Warn if a directory without checkpoints has some a level or two down, since it is then hardly a first run."""
+    with suppress(OSError), Scope(storage).session() as session:
+        level = [Folder(session, directory)]
+        for _ in range(_LEVELS_BELOW):
+            level = [inner for folder in level for inner in folder.listable(folder.folder_names)][:_MOST_FOLDERS]
+            if found := [folder.path for folder in level if any(map(is_checkpoint, folder.entries))]:
+                warn(
+                    f"{directory} has no checkpoint of its own, so training starts from the beginning. To resume, give "
+                    f"last_good the folder that holds them: {abbreviate(found, 3)}"
+                )
+                return
 
 
 def _standing_of(item: Finding) -> Standing:

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
@@ -15,12 +16,12 @@ from ckptkit.catalog import commit, names, retention
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import Last, Rule, as_rules
-from ckptkit.errors import CorruptCheckpointError, DamageError, warn
+from ckptkit.errors import CorruptCheckpointError, DamageError, NoCheckpointError, warn
 from ckptkit.foreign.findings import Finding
 from ckptkit.foreign.places import Folder
 from ckptkit.foreign.trainer import FOLDER, TRAINING_STATE, TrainerFolder
 from ckptkit.formats import seal
-from ckptkit.integrations.resuming import first_good
+from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below
 from ckptkit.progress import Meter
 from ckptkit.ranks import Ranks
 from ckptkit.ranks.visibility import eventually
@@ -106,9 +107,14 @@ def last_good(output_dir: PathLike) -> str | None:
     It warns for each damaged one that it passes, and raises if all are damaged.
     """
     storage, directory = locate(output_dir)
+    if not (folders := _folders(storage, directory)):
+        with suppress(FileNotFoundError), Scope(storage).session() as session:
+            if TrainerFolder.detect(Folder(session, directory)):
+                raise NoCheckpointError(f"{directory} is one checkpoint: give last_good the directory above it")
+        warn_of_checkpoints_below(storage, directory, FOLDER.fullmatch)
 
     def newest_first() -> Iterator[Finding]:
-        for _, path in reversed(_folders(storage, directory)):
+        for _, path in reversed(folders):
             item = _check(Scope(storage), path)
             if item.status == "damaged" or names.DAMAGED_NOTE in storage.names(path):
                 commit.note_damage(storage, path, str(DamageError(*item.problems)) if item.problems else None)

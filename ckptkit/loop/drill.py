@@ -97,7 +97,8 @@ class DrillLoop(Loop):
                 f"no optimizer stepped in time for a save before step {report.end}, as happens when gradients "
                 f"accumulate: ask for more steps, such as --steps {4 * self._sandbox.orders.steps}"
             )
-        report.end_path = self._saver.save(self.step, self.state, body.metrics).path
+        checkpoint = self._saver.save(self.step, self.state, body.metrics)
+        report.end_path, report.has_nan = checkpoint.path, checkpoint.has_nan
         report.seconds_to_restore = self._seconds_to_restore()
         self._outsiders.look("end")
         with self._access.ranks.call("steps") as call:

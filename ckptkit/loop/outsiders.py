@@ -4,9 +4,11 @@ import gc
 import inspect
 import random
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,8 @@ from ckptkit.tensors import fingerprints
 from ckptkit.tensors.memory import has_plain_storage
 from ckptkit.tensors.sharded import is_dtensor
 
-_KINDS = (nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau, torch.amp.GradScaler)
+_SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
+_KINDS = (nn.Module, Optimizer, *_SCHEDULERS, torch.amp.GradScaler)
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _IGNORED_ATTRIBUTES = ("_step_count",)
 """It starts again in a scheduler that was rightly rebuilt with `last_epoch`."""
@@ -48,6 +51,8 @@ class Outsiders:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
         self._found: dict[int, _Outsider] = {}
+        self._shadows: dict[str, dict[str, str]] = {}
+        """By label, the digests of the script's own dicts and lists of tensors like a module's, such as an average."""
 
     def look(self, moment: str) -> None:
         """Find the objects, and take a digest of each."""
@@ -60,7 +65,11 @@ class Outsiders:
         # By type, since isinstance would ask every object of the process for its `__class__`.
         live = [each for each in gc.get_objects() if _is_watched(type(each)) and id(each) not in saved]
         nested = {id(child) for each in live if isinstance(each, nn.Module) for child in _children_of(each)}
-        names = {id(value): name for name, value in _variables().items()}
+        variables = _variables()
+        names = {id(value): name for name, value in variables.items()}
+        for value in variables.values():
+            if _is_shadow(value, inside, saved):
+                self._shadows.setdefault(_label(value, names), {})[moment] = _digest_of_parts(value) or ""
         for each in live:
             if id(each) not in nested and (digest := _digest(each, saved)):
                 known = self._found.get(id(each))
@@ -76,7 +85,14 @@ class Outsiders:
         outside = {name: value for name, value in variables.items() if id(value) not in held}
         alive = {key: each for key, each in self._found.items() if each.reference() is not None}
         return {
-            "objects": [[each.label, each.digests, key in held] for key, each in alive.items()],
+            "objects": [[each.label, each.digests, key in held] for key, each in alive.items()]
+            # These may be made anew in each step, so they count as missing only if the resume has other values.
+            + [[label, digests, True] for label, digests in self._shadows.items()],
+            "idle_schedulers": [
+                each.label
+                for key, each in alive.items()
+                if isinstance(each.reference(), _SCHEDULERS) and key not in held and len({*each.digests.values()}) == 1
+            ],
             "counters": {name: value for name, value in variables.items() if type(value) is int and abs(value) < 2**63},
             "generators": {
                 name: _digest_of_generator(value) for name, value in outside.items() if type(value) in _GENERATORS
@@ -98,6 +114,20 @@ def _held_by(state: Mapping[str, Any]) -> set[int]:
 
 def _is_watched(kind: type) -> bool:
     return issubclass(kind, _KINDS) or bool(AVERAGING_CLASS.search(kind.__name__) and kind.__weakrefoffset__)
+
+
+def _is_shadow(value: Any, inside: list[Any], saved: set[int]) -> bool:
+    """Whether a dict or list has a tensor outside the state for each trained parameter of a module in the state."""
+    if not issubclass(type(value), dict | list) or not value:
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    shapes = Counter(each.shape for each in takewhile(torch.is_tensor, items) if id(each) not in saved)
+    trained = (
+        Counter(each.shape for each in module.parameters() if each.requires_grad and not is_lazy(each))
+        for module in inside
+        if shapes and isinstance(module, nn.Module)
+    )
+    return any(each.total() > 1 and each <= shapes for each in trained)
 
 
 def _children_of(module: nn.Module) -> list[nn.Module]:
@@ -126,6 +156,10 @@ def _digest(value: Any, saved: set[int]) -> str | None:
             contents = {name: each for name, each in vars(value).items() if name not in _IGNORED_ATTRIBUTES}
     except (AttributeError, TypeError):  # half built
         return None
+    return _digest_of_parts(contents)
+
+
+def _digest_of_parts(contents: Any) -> str | None:
     parts = list(_parts(contents, 0))
     tensors_by_index = {str(index): each for index, each in enumerate(parts) if isinstance(each, Tensor)}
     texts = [*fingerprints.checksums(tensors_by_index).values(), *(each for each in parts if isinstance(each, str))]

@@ -112,6 +112,8 @@ class Plan:
         """Raise if the checkpoint does not fit. `advice` is for a difference in the keys alone."""
         lines = [f"\n  {kind}: {abbreviate(found, 12, '; ')}" for kind, found in self._findings.items() if found]
         if lines:
+            if self._findings["missing"] and self._unclaimed:  # perhaps the same entries, under other names
+                lines.append(f"\n  only in the checkpoint: {abbreviate(self._unclaimed, 12, '; ')}")
             advice = advice_on_shapes if self._findings["misshapen"] else "" if self._findings["different"] else advice
             raise StateMismatchError(
                 f"{source} does not fit, and nothing was changed:{''.join(lines)}\n{advice}".strip()

@@ -36,6 +36,8 @@ def load_weights(
     rename: new prefixes of keys, by the old ones.
     skip: glob patterns, over the new names, of keys that are neither loaded nor missed.
     """
+    if source is None:
+        raise TypeError("source is None, which is what best() gives while no checkpoint has the metric")
     request = WarmStart(model, strict, entry, rename, skip)
     storage, path = locate(source.path if isinstance(source, Checkpoint) else source, storage_options)
     loaded = _load(storage, path, request)

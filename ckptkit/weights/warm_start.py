@@ -17,6 +17,7 @@ from ckptkit.state.plan import Plan
 from ckptkit.state.walk import Marker, is_stateful, without_proxy
 from ckptkit.state.wrappers import Unwrapped, without_average, without_wrapper_names
 from ckptkit.tensors.sharded import is_dtensor
+from ckptkit.weights.adapters import has_adapter, live_keys_of_adapter
 
 T = TypeVar("T")
 
@@ -52,6 +53,8 @@ class WarmStart:
         if odd := [each for each in (*self._rename, *self._rename.values(), *self._skip) if not isinstance(each, str)]:
             raise TypeError(f"the prefixes of rename and the patterns of skip must be text, not {odd[0]!r}")
         self.loads = model is not None
+        self._base_keys: set[str] = set()
+        """Those that an adapter's file rightly lacks."""
         is_module = isinstance(model, nn.Module)
         self._keeps_average = is_module and "averages" in about_module(model)
         parameters = Unwrapped(model).parameters() if is_module else ()
@@ -75,14 +78,18 @@ class WarmStart:
         renames_the_wrapper = any(prefix.startswith(f"{averaged_child or 'module'}.") for prefix in self._rename)
         if not (self._keeps_average or renames_the_wrapper):
             saved = without_average(saved, averaged_child)
+        if has_adapter(self._model) and (live := live_keys_of_adapter(self._model, self.model_keys, saved)):
+            saved = {live.get(key, key): value for key, value in saved.items()}
+            self._base_keys = self.model_keys.difference(live.values(), saved)
         if not (self._rename or self._skip):
             return saved
         keys = list(map(str, saved))
         for prefix in self._rename:
             if not any(key.startswith(prefix) for key in keys):
-                raise StateMismatchError(
-                    f"rename: no key of {path} starts with {prefix!r} (it has: {abbreviate(keys)})"
-                )
+                inner = prefix.removeprefix(f"{self.entry or 'model'}.")
+                names_the_entry = bool(inner) and any(key.startswith(inner) for key in keys)
+                hint = f"without the entry's name it is {inner!r}" if names_the_entry else f"it has: {abbreviate(keys)}"
+                raise StateMismatchError(f"rename: no key of {path} starts with {prefix!r} ({hint})")
         renamed: dict[str, T] = {}
         for key, value in zip(keys, saved.values(), strict=True):
             old = max(filter(key.startswith, self._rename), key=len, default=None)
@@ -126,7 +133,7 @@ class WarmStart:
         return Loaded(weights, self.finish(plan, path), plan.apply)
 
     def _is_skipped(self, key: str) -> bool:
-        return any(fnmatchcase(key, pattern) for pattern in self._skip)
+        return key in self._base_keys or any(fnmatchcase(key, pattern) for pattern in self._skip)
 
 
 def _matches_any(pattern: str, keys: Iterable[str]) -> bool:
