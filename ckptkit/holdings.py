@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from ckptkit.catalog.position import Position
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.errors import abbreviate
@@ -27,6 +29,8 @@ class Origin:
     """For the next save. None if the writer is already there."""
     is_trained_on: bool = False
     """Whether a loop has changed the objects since."""
+    has_weights: bool = False
+    """Whether the objects include the weights, and not only a config or the like."""
 
 
 class _Held(NamedTuple):
@@ -63,6 +67,9 @@ class Holdings:
         """The state now holds what `origin` says."""
         self._remember([_Held(name, Identity(value), origin) for name, value in state.items()], state)
         self._latest = origin
+        origin.has_weights = self._weights_entry in state or any(
+            isinstance(each, nn.Module) for _, each in leaves(state)
+        )
 
     def weights_of(self, state: Mapping[str, Any]) -> dict[str, Identity]:
         return {name: Identity(state[name]) for name in weights_names(state, self._weights_entry)}
@@ -80,10 +87,15 @@ class Holdings:
         if origin := self._origin_of(state):
             origin.is_trained_on = True
 
-    def is_same_state(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-        """Whether the second state has the very weights of the first, or neither has any."""
-        weights = self.weights_of(first).values()
-        return not weights or any(each.is_found_in(value) for each in weights for value in second.values())
+    def note_first_run(self) -> None:
+        """The run has no checkpoint, so new objects do not follow an earlier restore from another run."""
+        self._latest = None
+
+    def has_weights_of(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+        """Whether the second state has the very weights of the first, or all its entries if it has no weights."""
+        if not (weights := self.weights_of(first).values()):
+            return second.keys() >= first.keys()
+        return all(any(each.is_found_in(value) for value in second.values()) for each in weights)
 
     def before_save(self, state: Mapping[str, Any]) -> tuple[Position | None, str | None]:
         """Where a save of this state goes on from, and a warning if a partial restore passed over its weights."""
@@ -103,8 +115,10 @@ class Holdings:
         if origin is None or (checkpoint := origin.checkpoint) is None:
             return Start(None, needs_restore=True)
         found = {name: self._find(name, state) for name in state}
-        others = [name for name, held in found.items() if held is None or held.checkpoint != checkpoint]
         weights = weights_names(state, self._weights_entry)
+        if origin.passed_over and not any(map(found.get, weights)) and origin.has_weights:
+            return Start(None, needs_restore=True)  # that restore was for a teacher, or for a look at a checkpoint
+        others = [name for name, held in found.items() if held is None or held.checkpoint != checkpoint]
         lost = [name for name in others if name in origin.entries and not self._is_set_by_hand(name, state, origin)]
         has_its_weights = set(weights).difference(others) and not set(weights).intersection(lost)
         if self.is_mixed or origin.is_trained_on or (not has_its_weights if weights else lost):

@@ -20,6 +20,7 @@ from ckptkit.errors import CheckpointError, abbreviate, warn
 from ckptkit.holdings import Holdings
 from ckptkit.loop.drill import DrillLoop
 from ckptkit.loop.schedule import Clock, Deadline, Interval, Schedule
+from ckptkit.loop.slips import BetweenLoops
 from ckptkit.loop.steps import Body, Loop, LoopSettings, Steps
 from ckptkit.mirror.link import MirrorLink
 from ckptkit.mirror.place import AS_THE_MANAGER, Mirror
@@ -90,6 +91,7 @@ class CheckpointManager:
         self._restorer = (
             Restorer(self._access, find) if self._sandbox is None else DrillRestorer(self._access, find, run, second)
         )
+        self._slips = BetweenLoops(weights)
         self._clock: Clock = time.monotonic
         # Weakly, so that leaving the `for` statement ends the loop and puts the signal handlers back.
         self._steps: Callable[[], Steps | None] = lambda: None
@@ -152,7 +154,7 @@ class CheckpointManager:
         new_loop: Callable[..., Loop] = Loop
         if self._sandbox is not None and isinstance(restorer := self._restorer, DrillRestorer):
             new_loop = partial(DrillLoop, self._sandbox, lambda: restorer.longest_restore)
-        iterator = Steps(new_loop(state, settings, self._access, self._saver, restore), on_start)
+        iterator = Steps(new_loop(state, settings, self._access, self._saver, restore, self._slips), on_start)
         reference = weakref.ref(iterator)
         return iterator
 
@@ -181,13 +183,13 @@ class CheckpointManager:
         """
         check_state(state)
         loop = self._loop()
+        self._slips.note_restore()
         with self._saver.background.turn():
             if loop is None or loop.body is None:
                 return self._restorer.restore(state, step, Options(strict, rng))
-            # In the body of a loop, only its own weights with all its entries roll it back.
-            has_its_weights = self._access.holdings.is_same_state(loop.state, state)
-            is_roll_back = has_its_weights and state.keys() >= loop.state.keys()
-            options = Options(strict, rng and has_its_weights)
+            # In the body of a loop, only a restore into its own weights rolls it back.
+            is_roll_back = self._access.holdings.has_weights_of(loop.state, state)
+            options = Options(strict, rng and is_roll_back)
             checkpoint = self._restorer.restore(state, step, options, is_aside=not is_roll_back)
         if is_roll_back and checkpoint is not None:
             loop.body.rolled_back_to = checkpoint.step

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import shutil
 import weakref
 
 import pytest
@@ -139,3 +140,76 @@ def test_steps_names_a_way_forward_that_exists(trained, entry):
     with pytest.warns(CheckpointWarning, match="keep their present values"):
         trained.restore(state, strict=False)
     assert train(trained, state, model, 7) == 7 and ckptkit.verify(trained.checkpoints()[-1].path).ok
+
+
+@pytest.mark.parametrize("is_own_run", [True, False])
+def test_a_teacher_that_is_read_first_does_not_take_the_students_place(trained, run, entry, tmp_path, is_own_run):
+    manager, model = trained if is_own_run else CheckpointManager(tmp_path / "student"), counter()
+    manager.restore({entry: (teacher := counter())}, run / "step-00000002")
+    seen = []
+    assert train(manager, {entry: model}, model, 8, seen.append) == 8 and teacher.weight == 2
+    assert seen[0] == (7 if is_own_run else 1) and manager.checkpoints()[-1].path.endswith("step-00000008")
+
+
+def test_a_roll_back_may_leave_the_data_where_it_is(manager, run):
+    state, seen = {"model": counter(), "batches": 0}, []
+
+    def body(step):
+        seen.append(step)
+        state["batches"] += 1
+        if len(seen) == 5:
+            manager.restore({"model": state["model"]}, 2)
+
+    assert train(manager, state, state["model"], 6, body) == 6 and seen == [1, 2, 3, 4, 5, 3, 4, 5, 6]
+    assert manager.load()["batches"] == 9 and step_dirs(run)[-1] == "step-00000006-r1"
+
+
+def test_weights_that_are_overwritten_between_two_loops_warn(manager, entry):
+    state = {entry: (model := counter())}
+    assert [train(manager, state, model, total) for total in (2, 4)] == [2, 4]
+    model.load_state_dict(counter().state_dict())
+    with pytest.warns(CheckpointWarning, match="changed since steps.. saved step 4"):
+        assert train(manager, state, model, 6) == 2
+    manager.restore(state)
+    model.weight.data += 100
+    assert train(manager, state, model, 7) == 103
+
+
+def test_a_second_loop_on_weights_that_were_never_saved_warns(manager):
+    state = {"model": counter()}
+    for step in manager.steps(state, 20):
+        if step == 10:
+            break
+    with pytest.warns(CheckpointWarning, match="left in step 10 before any save"):
+        train(manager, state, state["model"], 2)
+
+
+def test_a_rebuilt_model_with_the_old_optimizer_warns(manager):
+    state = {"model": (model := counter()), "optimizer": torch.optim.SGD(model.parameters())}
+    train(manager, state, model, 2)
+    state["model"] = model = counter()
+    with pytest.warns(CheckpointWarning, match="belongs to an earlier model"):
+        train(manager, state, model, 4)
+
+
+def test_a_directory_that_was_deleted_names_the_way_to_start_afresh(manager, run):
+    train(manager, {"model": (model := counter())}, model, 2)
+    shutil.rmtree(run)
+    with pytest.raises(ckptkit.NoCheckpointError, match="make a new manager"):
+        train(manager, {"model": (model := counter())}, model, 2)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "scheduler", "scaler", "data"])
+def test_a_state_dict_that_is_never_renewed_warns(tmp_path, name):
+    optimizer = torch.optim.SGD((model := counter()).parameters())
+    live = {
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        "scaler": torch.amp.GradScaler("cpu"),
+        "data": ckptkit.ResumableLoader(torch.utils.data.DataLoader(range(4))),
+    }[name]
+    state = {"model": model.state_dict(), name: live.state_dict()}
+    with pytest.warns(CheckpointWarning, match=rf"^state\['{name}'\]: a state_dict.. is a copy") as caught:
+        train(CheckpointManager(tmp_path / "stale"), state, model, 4)
+    assert len(caught) == 1
+    train(CheckpointManager(tmp_path / "renewed"), state, model, 4, lambda _: state.update({name: live.state_dict()}))

@@ -197,3 +197,19 @@ def test_a_checkpoint_that_an_earlier_release_pickled_still_loads(manager):
     del vars(checkpoint)["info"], vars(checkpoint)["pinned"]
     unpickled = pickle.loads(pickle.dumps(checkpoint))
     assert (unpickled.info, unpickled.pinned) == ({}, False) and unpickled == manager.checkpoints()[0]
+
+
+@dataclasses.dataclass
+class Summary:
+    loss: float
+
+
+@dataclasses.dataclass
+class Standing:
+    best: "Summary | None" = None
+
+
+def test_a_field_that_starts_as_none_gets_its_class_from_its_annotation(manager):
+    manager.save(1, {"standing": Standing(Summary(0.5))})
+    manager.restore({"standing": (standing := Standing())})
+    assert standing == Standing(Summary(0.5))

@@ -143,6 +143,19 @@ def skipping_overflows(step, model, optimizer, scaler, **others):
     scaler.update()
 
 
+def accumulating_out_of_phase(step, model, optimizer, **others):
+    for number in range(2):
+        model(torch.randn(2, 4)).sum().backward()
+        if number == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def a_gan_in_one_step(step, **state):
+    for turn in (0, 1):
+        a_gan_by_turns(turn, **state)
+
+
 def a_gan_by_turns(step, model, optimizer, critic, critics_optimizer, **others):
     stepping = optimizer if step % 2 else critics_optimizer
     stepping.zero_grad()
@@ -155,6 +168,7 @@ def a_gan_by_turns(step, model, optimizer, critic, critics_optimizer, **others):
     [
         *((accumulating, 6, True), (accumulating_into_zeros, 6, True), (accumulating, 4, False)),
         *((zeroing_late, 1, False), (skipping_overflows, 1, False), (a_gan_by_turns, 1, False)),
+        *((accumulating_out_of_phase, 6, True), (a_gan_in_one_step, 1, False)),
     ],
 )
 def test_a_save_between_micro_batches_warns_and_other_loops_are_silent(manager, body, every, warns):

@@ -2,8 +2,10 @@
 
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -27,6 +29,8 @@ class GradientWatch:
         self._used_gradients = self._versions()
         self._hooks: list[Any] = []
         self._has_stepped = False
+        self._last_to_step: tuple[str, list[tuple[Any, int] | None]] | None = None
+        """The optimizer that stepped last, and the gradients that it used."""
         self.stepped_in_last_step = False
 
     @property
@@ -34,7 +38,10 @@ class GradientWatch:
         return bool(self._optimizers)
 
     def __enter__(self) -> "GradientWatch":
-        self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in self._optimizers.values()]
+        self._hooks = [
+            optimizer.register_step_post_hook(partial(self._note_step, name))
+            for name, optimizer in self._optimizers.items()
+        ]
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -47,12 +54,13 @@ class GradientWatch:
             self._used_gradients = self._versions()
 
     def waiting_optimizer(self) -> str | None:
-        """The name of an optimizer that has new, finite gradients and did not step in the last step."""
+        """The name of an optimizer that has new, finite gradients that came after its last step."""
+        used = self._used_gradients
         # In a GAN, one network's backward pass leaves gradients in the other, which nobody is going to use.
         if self.stepped_in_last_step:
-            return None
+            used = dict([self._last_to_step]) if self._last_to_step else {}
         for name, versions in self._versions().items():
-            if any(versions) and versions == self._used_gradients[name]:
+            if name not in used or (versions == used[name] and (any(versions) or self.stepped_in_last_step)):
                 continue  # a loop that zeroes them just before its next backward pass
             gradients = [_values(each.grad) for each in _parameters(self._optimizers[name]) if each.grad is not None]
             # A scaler skips the step if any gradient has overflowed.
@@ -60,8 +68,10 @@ class GradientWatch:
                 return name
         return None
 
-    def _note_step(self, *arguments: Any) -> None:
-        self._has_stepped = True
+    def _note_step(self, name: str, *arguments: Any) -> None:
+        self._has_stepped, self._last_to_step = True, None
+        if not torch.compiler.is_compiling():
+            self._last_to_step = name, list(map(_version_of_gradient, self._samples[name]))
 
     def _versions(self) -> dict[str, list[tuple[Any, int] | None]]:
         return {name: list(map(_version_of_gradient, sample)) for name, sample in self._samples.items()}

@@ -11,11 +11,12 @@ from typing import Any
 
 from ckptkit.access import RunAccess
 from ckptkit.catalog.records import Checkpoint
-from ckptkit.errors import CheckpointError, Preempted, logger, warn
+from ckptkit.errors import CheckpointError, NoCheckpointError, Preempted, logger, warn
 from ckptkit.holdings import Origin
 from ckptkit.loop.gradients import GradientWatch
 from ckptkit.loop.schedule import Clock, Deadline, Schedule
 from ckptkit.loop.signals import Preemption
+from ckptkit.loop.slips import BetweenLoops, StateDictCopies
 from ckptkit.ranks.lockstep import NO_NEWS, Lockstep, News
 from ckptkit.saving.room import Forecast, Outlook
 from ckptkit.saving.saver import Saver
@@ -59,6 +60,7 @@ class Loop:
         access: RunAccess,
         saver: Saver,
         restore: Callable[[State, Checkpoint | None], Checkpoint | None],
+        slips: BetweenLoops,
     ) -> None:
         self.state = state
         self.step = 0
@@ -69,6 +71,7 @@ class Loop:
         self._lockstep = Lockstep()
         self._gradients = GradientWatch({})
         self._has_warned_of_gradients = False
+        self._slips, self._copies = slips, StateDictCopies({})
 
     def run(self) -> Generator[int, None, None]:
         settings, ranks, holdings = self._settings, self._access.ranks, self._access.holdings
@@ -85,6 +88,7 @@ class Loop:
         if is_too_late:
             self._stop(OUT_OF_TIME, "no step was trained")
         holdings.note_trained(self.state)
+        self._copies = StateDictCopies(self.state)
         with self.preemption, GradientWatch(self.state) as self._gradients:
             try:
                 news = yield from self._train(forecast if settings.in_background and outlook.saves > 1 else None)
@@ -95,6 +99,7 @@ class Loop:
             self._lockstep.finish()
             if news is not None:
                 holdings.note(self.state, Origin(self._save_last(body), list(self.state)))
+                self._slips.note_end(self.state, self.step, is_saved=True)
             with ranks.call("steps") as call:
                 statuses = call.gather(self._exit_status() or (news or NO_NEWS).exit_status)
                 status = call.broadcast(next(filter(None, statuses), 0))
@@ -112,8 +117,20 @@ class Loop:
             needs_restore = call.on_any_rank(start.needs_restore)
         if not needs_restore and start.warning:
             warn(start.warning)
-        checkpoint = self._restore(self.state, start.checkpoint) if needs_restore else start.checkpoint
+        changed = None if needs_restore else self._slips.changed_weights(self.state, start.checkpoint)
+        checkpoint = self._restore_from(start.checkpoint) if needs_restore else start.checkpoint
+        never_saved = None if checkpoint else self._slips.unsaved_training(self.state)
+        for message in filter(None, [changed, never_saved, self._slips.stale_optimizer(self.state)]):
+            warn(message)
         return checkpoint.step if checkpoint else 0
+
+    def _restore_from(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        try:
+            return self._restore(self.state, checkpoint)
+        except NoCheckpointError as error:
+            if checkpoint is not None:
+                error.args = (f"{error}. This manager's run stood there. To start afresh, make a new manager.",)
+            raise
 
     def _train(self, forecast: Forecast | None) -> Generator[int, None, News | None]:
         """Yield the steps. Returns why the last one ends the loop; None if a restore has already gone that far."""
@@ -176,7 +193,7 @@ class Loop:
         def note_cost(future: Future[Checkpoint] | None = None) -> None:
             schedule.note_save(stall, clock() - started, announce=announce)
 
-        self._warn_of_gradients()
+        self._warn_of_what_is_lost()
         started = clock()
         if self._settings.in_background:
             future = self._saver.save_async(self.step, self.state, body.metrics, pin=body.pins)
@@ -199,7 +216,7 @@ class Loop:
             self._saver.save(self.step, self.state, body.metrics, pin=body.pins)
             raise
         checkpoint = self._saver.save(self.step, self.state, body.metrics, pin=body.pins)
-        self._warn_of_gradients()
+        self._warn_of_what_is_lost()
         return checkpoint
 
     def _await_mirror(self, *, is_preempted: bool) -> None:
@@ -210,11 +227,13 @@ class Loop:
                 raise
             warn(f"step {self.step} is saved, but not in the mirror: {error}")
 
-    def _warn_of_gradients(self) -> None:
+    def _warn_of_what_is_lost(self) -> None:
+        if message := self._copies.never_renewed():
+            warn(message)
         if not self._has_warned_of_gradients and (optimizer := self._gradients.waiting_optimizer()):
             self._has_warned_of_gradients = True
             warn(
-                f"step {self.step} is saved while gradients wait for {optimizer}, which did not step in it. "
+                f"step {self.step} is saved while gradients wait for {optimizer}, which has not used them. "
                 "Gradients are not saved, so a resume from there differs. Let each step of steps() run all the "
                 "micro-batches of one optimizer step."
             )
@@ -225,6 +244,7 @@ class Loop:
         if self.preemption.is_in_child:
             return
         self._lockstep.leave()
+        self._slips.note_end(self.state, self.step, is_saved=False)
         self._saver.background.settle()  # a generator that is being closed can't raise, so the next call does
         if not isinstance(error, GeneratorExit) or body is None:
             return

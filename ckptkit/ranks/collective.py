@@ -151,7 +151,10 @@ class _StoreCollective(Collective):
     def _silence(self, has_joined: bool) -> Failure:
         if has_joined:
             return Failure(f"made no progress in {self._name}() for {self._timeout:g} s: it has died or hangs")
-        return Failure(f"did not join {self._name}() within {self._timeout:g} s. Every rank must make every call")
+        in_steps = ", request_save() and request_stop() included" if self._name in ("save", "steps") else ""
+        return Failure(
+            f"did not join {self._name}() within {self._timeout:g} s. Every rank must make every call{in_steps}"
+        )
 
 
 class LeaderCollective(_StoreCollective):

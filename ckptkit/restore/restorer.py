@@ -70,6 +70,7 @@ class Restorer:
             newest_seen, opens_round = self._look_ahead(listings) if call.is_leader else (None, False)
             if (choice := self._choose(call, wanted, prepare, listings)) is None:
                 writer.move_to(Position(None, None))
+                holdings.note_first_run()
                 return None
             record, prepared = choice.record, choice.contents
             for message in prepared.plan.warnings(prepared.title):

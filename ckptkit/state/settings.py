@@ -28,6 +28,8 @@ Settings = dict[str, str]
 
 _CONFIG_NAMES = re.compile("config|cfg|conf|args|arguments|flags|hparams|hyperparameters|opts|options|settings")
 _PROGRESS = ("last_epoch", "optimizer", "params", "param_names", "initial_lr")
+_DERIVED = ("total_size", "step_ratio")
+"""CyclicLR keeps these in place of its step sizes."""
 _MOST_SETTINGS, _LONGEST_LIST, _DEEPEST = 2000, 64, 3
 
 
@@ -173,7 +175,7 @@ def _arguments_of(scheduler: LRScheduler, prefix: str = "") -> Iterator[tuple[st
         if (name := attribute.removeprefix("_")) == "schedulers":
             for number, inner in enumerate(each):
                 yield from _arguments_of(inner, f"{prefix}schedulers[{number}].")
-        elif name in arguments and name not in _PROGRESS:
+        elif (name in arguments or name in _DERIVED) and name not in _PROGRESS:
             yield prefix + name, sorted(each.elements()) if hasattr(each, "elements") else each
 
 
