@@ -21,3 +21,7 @@ class RunAccess:
     def meter(self, call: Collective, label: str) -> Meter:
         """A meter that tells the other ranks of this rank's progress, and may show a bar on rank 0."""
         return Meter(label, self.progress if call.is_leader else False, call.progress)
+
+    def require_one_mirror(self, call: Collective) -> None:
+        call.require_same("the mirror", call.gather(self.mirror.run.path if self.mirror else "none"))
+        call.broadcast(None)

@@ -85,7 +85,7 @@ def without_offsets(patch):
 def failing_direct_transfers(patch, number=errno.EIO):
     for name in ("pwrite", "preadv"):
         guard(patch, name, lambda fd, *_: fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT and refusing(number)())
-    patch.setattr(system, "is_cached", lambda *arguments: False)
+    patch.setattr(system, "is_cached", lambda *arguments, **options: False)
 
 
 def without_links_modes_and_free_space(patch):

@@ -8,6 +8,8 @@ import signal
 import subprocess
 import threading
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,7 @@ import torch.distributed as dist
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, DirectoryInUseError, Every, Last, Mirror, Trainable
 from ckptkit.catalog.checked import CheckedFile
-from ckptkit.mirror import keeper
+from ckptkit.mirror import keeper, team
 from ckptkit.storage.local import LocalStorage
 from tests.fixtures import DIRECTORY
 from tests.ranks import on_ranks
@@ -175,6 +177,20 @@ def test_the_end_of_a_run_raises_without_its_mirror_and_a_preemption_warns(run, 
             CheckpointManager(run, mirror=far).restore(state)
 
 
+def test_a_mirror_that_stands_still_does_not_hold_the_loop_past_its_deadline(run, far):
+    manager, now = CheckpointManager(run, mirror=far), [0.0]
+    manager._clock = lambda: now[0]
+    next(steps := manager.steps(marked(0), 9, until=timedelta(seconds=100)))
+    now[0] = 100.0
+    with (
+        mirror_is("stuck", far),
+        pytest.warns(CheckpointWarning, match="step 1 is saved, but not in the mirror.*stands still"),
+        pytest.raises(ckptkit.Preempted),
+    ):
+        next(steps)
+    manager.close()
+
+
 def test_a_script_that_just_ends_finishes_its_copy(run, far):
     code = """
 import sys, torch, ckptkit
@@ -298,3 +314,28 @@ def leave_early(rank, run, far):
 
 def test_rank_0_takes_over_the_share_of_a_rank_that_cannot_do_it(run, far):
     assert all(on_ranks(2, leave_early, run, far)) and ckptkit.verify(far).resume_from.step == 1
+
+
+def name_other_mirrors(rank, run, far):
+    for mirror in (far if rank == 0 else None, far / str(rank)):
+        manager, state = CheckpointManager(run, mirror=mirror), marked(0)
+        for call in (partial(manager.restore, state), partial(manager.save, 1, state)):
+            with pytest.raises(ckptkit.RankError, match="disagree on the mirror"):
+                call()
+    return True
+
+
+def test_every_rank_must_name_the_same_mirror(run, far):
+    assert all(on_ranks(2, name_other_mirrors, run, far))
+
+
+def upload_to_a_disk_of_ones_own(rank, run, far):
+    if rank == 1:
+        team.copy_files = lambda *arguments: None  # as rank 0 sees it
+    with CheckpointManager(run, mirror=far) as manager:
+        manager.save(1, build("fsdp", 0))
+    return True
+
+
+def test_a_share_that_rank_0_cannot_see_is_copied_again(run, far):
+    assert all(on_ranks(2, upload_to_a_disk_of_ones_own, run, far)) and ckptkit.verify(far).resume_from.step == 1

@@ -79,6 +79,12 @@ def test_two_ranks(place):
     assert_same(list(ckptkit.load_weights(place / "run").values()), weights)
 
 
+@pytest.mark.parametrize("place", ["rclone-cache"], indirect=True)
+def test_a_file_that_was_just_saved_can_be_mapped(place):
+    ckptkit.save(marked(1), place / "model.pt")
+    assert_same(ckptkit.load(place / "model.pt", mmap=True), marked(1))
+
+
 @on_real_mounts
 def test_the_drop_in_replaces_a_file_that_torch_saved(place):
     torch.save(marked(1), place / "model.pt")

@@ -48,9 +48,9 @@ def cap_memory():
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (256 << 20), -1))
 
 
-def job(rank, directory, fate):
+def job(rank, directory, fate, base):
     torch.manual_seed(0 if fate != "resumes" else 1)
-    manager, state = CheckpointManager(directory), training_state(AutoModelForCausalLM.from_pretrained(NAME))
+    manager, state = CheckpointManager(directory), training_state(AutoModelForCausalLM.from_pretrained(base))
     if fate == "runs through":
         return [train(state) or everything(state) for _ in range(3)]
     for step in manager.steps(state, 3, every=2, background=False):
@@ -65,8 +65,10 @@ def job(rank, directory, fate):
     return [everything(state), at_the_end]
 
 
-def test_distilgpt2_is_killed_resumes_bit_for_bit_and_rolls_back_with_no_room_for_a_copy(run):
-    (expected,), killed, (found,) = (on_ranks(1, job, run, fate) for fate in ("runs through", "is killed", "resumes"))
+def test_distilgpt2_is_killed_resumes_bit_for_bit_and_rolls_back_with_no_room_for_a_copy(run, tmp_path):
+    AutoModelForCausalLM.from_pretrained(NAME).save_pretrained(base := tmp_path / "base")  # ranks look up no names
+    fates = ("runs through", "is killed", "resumes")
+    (expected,), killed, (found,) = (on_ranks(1, job, run, fate, base) for fate in fates)
     assert killed == [None] and found == expected[1:]
 
 

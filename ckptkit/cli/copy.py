@@ -67,6 +67,8 @@ def copy(
         common.print_table(rows, status_column=1)
         copied = [each.size for each in outcomes if each.size]
         say(f"Copied {len(copied)} of {len(outcomes)}, {size_text(sum(copied))}, to {target.path}.")
+        if any(each.result == "present" for each in outcomes):
+            say("Those that were present were not read again: `ckptkit verify` checks them.")
     sys.exit(EXIT_DAMAGED if is_damaged else 0)
 
 

@@ -43,8 +43,9 @@ def drill(command: list[str], steps: int, timeout: float, as_json: bool) -> None
     Example:
       ckptkit drill -- torchrun --nproc-per-node 2 train.py --lr 3e-4
     """
-    if command[0].endswith(".py") and shutil.which(command[0]) is None:
-        raise click.UsageError(f"give the whole command, as in: ckptkit drill -- python {shlex.join(command)}")
+    if shutil.which(command[0]) is None:
+        hint = f". Write: ckptkit drill -- python {shlex.join(command)}" if command[0].endswith(".py") else ""
+        raise ValueError(f"{command[0]} is no program that can be run{hint}")
 
     from ckptkit.drill import run_drill
 

@@ -221,7 +221,9 @@ class Loop:
 
     def _await_mirror(self, *, is_preempted: bool) -> None:
         try:
-            self._saver.await_mirror(newest_only=is_preempted)
+            self._saver.await_mirror(
+                newest_only=is_preempted, is_late=lambda: self._settings.deadline.seconds_left() <= 0
+            )
         except (OSError, CheckpointError) as error:
             if not is_preempted:
                 raise

@@ -1,10 +1,11 @@
 """Rank 0's side of a mirror: a thread that copies, commits and prunes there, and tries again after a failure."""
 
+import errno
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from ckptkit.catalog import commit, copying, names, pins, places
@@ -18,6 +19,7 @@ from ckptkit.mirror import selection
 from ckptkit.progress import Meter, size_text
 
 FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0
+_SECONDS_OF_SILENCE = 2.0
 
 
 class MirrorKeeper:
@@ -95,14 +97,22 @@ class MirrorKeeper:
     def pin_later(self, slot: Slot, *, undo: bool = False) -> None:
         (self._pins.discard if undo else self._pins.add)(slot)
 
-    def wait(self, meter: Meter, *, newest_only: bool = False) -> None:
-        """Wait until the mirror has all that it should, after one more try if it is failing. Raises that failure."""
+    def wait(self, meter: Meter, *, newest_only: bool = False, is_late: Callable[[], bool] = bool) -> None:
+        """Wait until the mirror has all that it should, after one more try if it is failing. Raises that failure.
+
+        Once `is_late` says so, it waits only for as long as the copy makes progress.
+        """
         with self._changed:
             if self._thread is None:
                 return
             self._asked = ticket = self._asked + 1
             self._changed.notify_all()
+            progress, moved_at = None, time.monotonic()
             while self._answered < ticket and (self._lacks_newest or not newest_only):
+                if progress != (progress := (self._meter, self._meter.done)):
+                    moved_at = time.monotonic()
+                elif time.monotonic() > moved_at + _SECONDS_OF_SILENCE and is_late():
+                    raise TimeoutError(errno.ETIMEDOUT, "The copy stands still, and the deadline has come")
                 self._changed.wait(0.1)
                 meter.follow(self._meter)
             if self._failure is not None and (self._lacks_newest or not newest_only):

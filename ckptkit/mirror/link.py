@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from ckptkit import exit_hooks
@@ -80,12 +81,12 @@ class MirrorLink:
         while self.keeper.warnings:
             warn(self.keeper.warnings.popleft())
 
-    def wait(self, meter: Meter, *, newest_only: bool = False) -> None:
+    def wait(self, meter: Meter, *, newest_only: bool = False, is_late: Callable[[], bool] = bool) -> None:
         """Wait until the mirror has all that it should, and raise if it can't get there."""
         if self._pid != os.getpid():
             return
         try:
-            self.keeper.wait(meter, newest_only=newest_only)
+            self.keeper.wait(meter, newest_only=newest_only, is_late=is_late)
         except BaseException as error:
             self.is_settled = True
             self.keeper.warnings.clear()

@@ -69,7 +69,8 @@ class Team:
                 time.sleep(_SHORTEST_PAUSE)
             try:
                 # Whatever kept another rank from its share, rank 0 finds out for itself whether it is in the way here.
-                if not self._was_done_by_its_rank(job, rank, meter) and not failure:
+                is_done = self._was_done_by_its_rank(job, rank, meter) and _are_there(shares[rank], storage, directory)
+                if not is_done and not failure:
                     copy_files(source, shares[rank], storage, directory, meter)
                 elif not failure:
                     meter.advance(sum(file.size for file in shares[rank]))
@@ -136,6 +137,13 @@ class Team:
 
     def _key(self, job: int, kind: str, rank: int) -> str:
         return f"{self._nonce}/mirror/{job}/{kind}/{rank}"
+
+
+def _are_there(files: Sequence[FileRecord], storage: Storage, directory: str) -> bool:
+    """Whether this rank sees the files. Another machine may have a disk of its own under the mirror's path."""
+    with suppress(FileNotFoundError):
+        return all(storage.stat(storage.join(directory, file.name)).size == file.size for file in files)
+    return False
 
 
 def _divide(files: Sequence[FileRecord], size: int) -> dict[int, list[FileRecord]]:

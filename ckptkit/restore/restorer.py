@@ -147,6 +147,7 @@ class Restorer:
 
     def _agree_on(self, call: Collective, which: Which) -> tuple[Wanted, int]:
         """What all ranks are to read, and how many of them share this rank's machine."""
+        self._access.require_one_mirror(call)
         wanted = self._resolve(which)
         reports = call.gather([str(wanted), socket.gethostname()])
         call.require_same("what to read", [request for request, _ in reports])
@@ -175,7 +176,10 @@ class Restorer:
         both = next(listings)
         if both.mirror_has_won:
             lost = abbreviate([each.path for each in both.aside], 3)
-            warn(f"the run went on from its mirror on another machine, so that line is taken, and not {lost}")
+            warn(
+                f"the run went on from its mirror on another machine, so that line is taken, and not {lost}. "
+                "Later saves prune those: pin one with `ckptkit pin` to keep it."
+            )
         return both.in_order()[-1].slot if both.line else None, both.mirror_has_won
 
     def _choose(

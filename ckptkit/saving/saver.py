@@ -1,7 +1,7 @@
 """A manager's saves: in the foreground, in the background, and as a trial before a loop."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -119,13 +119,13 @@ class Saver:
             call.agree()
         self.await_mirror()
 
-    def await_mirror(self, *, newest_only: bool = False) -> None:
+    def await_mirror(self, *, newest_only: bool = False, is_late: Callable[[], bool] = bool) -> None:
         """On every rank: wait until the mirror has the newest checkpoint, and raise if it can't get it."""
         if (mirror := self._access.mirror) is not None:
             with self._access.ranks.call("steps") as call:
                 call.agree()  # first, so that the other ranks see rank 0's progress
                 with self._access.meter(call, "Copying to the mirror") as meter:
-                    mirror.wait(meter, newest_only=newest_only)
+                    mirror.wait(meter, newest_only=newest_only, is_late=is_late)
                 call.agree()
 
     def close(self, *, waits_for_mirror: bool = True) -> None:
@@ -162,6 +162,8 @@ class Saver:
         access, entry = self._access, self._access.weights_entry
         step = whole_number(step, "step", 0)
         access.writer.lock.check_open()
+        if not self._has_saved:
+            access.require_one_mirror(call)
         check_state(state)
         if access.holdings.is_mixed:
             raise CheckpointError("the last restore failed part-way and left a mixed state: restore again, then save")

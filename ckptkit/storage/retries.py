@@ -115,6 +115,8 @@ def _classify(error: Exception) -> tuple[int, str]:
         return errno.ETIMEDOUT, "The store does not answer"
     if kinds & _CONNECTION_LOST:
         return errno.ECONNABORTED, "The store cannot be reached"
+    if isinstance(error, TypeError) and "keyword argument" in str(error):
+        return errno.EINVAL, "The driver does not know one of the storage options"
     number = _ERRNO_BY_STATUS.get(status or 0)
     if kinds & _NO_CREDENTIALS or str(error).startswith("Forbidden"):  # gcsfs raises a plain OSError
         number = errno.EACCES
