@@ -46,7 +46,7 @@ def test_help_has_an_example_and_an_error_is_one_line(name, tmp_path):
     ):
         code, output, error = command(name, *arguments)
         assert (code, output, error.count("\n")) == (2, "", 1) and "\x1b" not in error
-    assert json.loads(command(name, tmp_path / "nowhere", *more, "--json")[1])["ok"] is False
+    assert json.loads(command(name, "--json", tmp_path / "nowhere", *more)[1])["ok"] is False
     assert not os.listdir(tmp_path)
 
 

@@ -52,13 +52,13 @@ def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["ema"], "`ema` (AveragedModel) changed"),
+        pytest.param(["ema"], "`ema` (AveragedModel) changed", marks=slow),
         pytest.param(["ema", "late ema"], "`ema` (AveragedModel) changed", marks=slow),
         pytest.param(["average"], "`average` (dict) changed", marks=slow),
         pytest.param(["scheduler"], "`scheduler` (StepLR) changed", marks=slow),
         pytest.param(["scaler"], "`scaler` (GradScaler) changed", marks=slow),
         pytest.param(["optimizer"], "`optimizer` (AdamW) changed", marks=slow),
-        (["loader"], "put `loader` into the state"),
+        pytest.param(["loader"], "put `loader` into the state", marks=slow),
         pytest.param(["generator"], "add `generator`", marks=slow),
         pytest.param(["counter"], "`seen` is 6 and then 3", marks=slow),
         pytest.param(["counter", "noisy"], "`seen` is 6 and then 3", marks=slow),

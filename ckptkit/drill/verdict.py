@@ -43,7 +43,8 @@ def of_failure(outcome: Outcome, *, is_resume: bool) -> Verdict:
 
 def of_equal_ends(first: Report, resumed: Outcome) -> Verdict:
     ends = f"Resumed from step {first.halfway}, the script reached step {first.end} bit for bit"
-    if left_out := _left_out(first, resumed.report):
+    # A copy of the weights can be blamed only here, where the weights themselves are equal.
+    if left_out := _left_out(first, resumed.report) + _left_out(first, resumed.report, "shadows"):
         return _with_facts(
             Verdict("failed", f"{ends}, but something is missing from the state.", left_out), first, resumed
         )
@@ -96,12 +97,12 @@ def _with_facts(result: Verdict, first: Report, resumed: Outcome) -> Verdict:
     return result
 
 
-def _left_out(first: Report, resumed: Report) -> list[str]:
+def _left_out(first: Report, resumed: Report, kind: str = "objects") -> list[str]:
     """The objects that changed in the first run, and that the resume did not bring back."""
     labels: dict[str, None] = {}
     for ours, theirs in zip(first.outside, resumed.outside, strict=False):
-        in_resume = {pair for _, digests, _ in theirs["objects"] for pair in digests.items()}
-        for label, digests, is_held in ours["objects"]:
+        in_resume = {pair for _, digests, _ in theirs[kind] for pair in digests.items()}
+        for label, digests, is_held in ours[kind]:
             # If an object first changes after halfway, the resume has it right by luck.
             was_tested = len({digest for moment, digest in digests.items() if moment != "end"}) > 1
             is_brought_back = not in_resume.isdisjoint(digests.items()) and (was_tested or is_held)

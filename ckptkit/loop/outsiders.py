@@ -85,9 +85,9 @@ class Outsiders:
         outside = {name: value for name, value in variables.items() if id(value) not in held}
         alive = {key: each for key, each in self._found.items() if each.reference() is not None}
         return {
-            "objects": [[each.label, each.digests, key in held] for key, each in alive.items()]
+            "objects": [[each.label, each.digests, key in held] for key, each in alive.items()],
             # These may be made anew in each step, so they count as missing only if the resume has other values.
-            + [[label, digests, True] for label, digests in self._shadows.items()],
+            "shadows": [[label, digests, True] for label, digests in self._shadows.items()],
             "idle_schedulers": [
                 each.label
                 for key, each in alive.items()

@@ -110,17 +110,14 @@ def test_a_fault_at_any_call(place, name, torture, tally):
     fresh, kinds = copies(place, scenario), list(itertools.product(ERRORS.values(), (False, True), (False, True)))
 
     def kinds_for(number):
-        """The quick form gives each call on a disk every error, some once and some persistently; elsewhere a sample."""
+        """The quick form gives each call on a disk one kind of failure, and elsewhere some of the calls."""
         if place.root.startswith("s3"):
             return chance.sample(kinds, 1) if torture or number % 10 == len(name) % 10 else []
         if scenario.is_long:
             return chance.sample(kinds, 3 if torture else number % (3 if place.is_local else 9) == 0)
         if torture or "drop-in" in name:
             return kinds
-        if place.is_local:
-            persistence = chance.sample([False, True, chance.random() < 0.5], 3)
-            return [(*kind, chance.random() < 0.5) for kind in zip(ERRORS.values(), persistence, strict=True)]
-        return chance.sample(kinds, 1)
+        return chance.sample(kinds, place.is_local or number % 2 == len(name) % 2)
 
     for number in itertools.count():
         for kind in kinds_for(number):
@@ -154,7 +151,7 @@ def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
     """The first is persistent, so it leaves the most to recover from. Each gets one second fault, or every eighth."""
     scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
     fresh, errors = copies(Place(str(tmp_path)), scenario), list(ERRORS.values())
-    for number in itertools.count(0, 9 if scenario.is_long else 1):
+    for number in itertools.count(0, 9 if scenario.is_long else 1 if torture else 2):
         for later in itertools.count(number % 8, 8) if torture else [chance.randrange(10 if "drop-in" in name else 90)]:
             first = Fault(number, chance.choice(errors), persistent=True, late=chance.random() < 0.5)
             second, copy = (
