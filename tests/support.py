@@ -24,6 +24,9 @@ from ckptkit.formats import manifest
 
 ROOT = Path(__file__).parent.parent
 
+# Before 8.2, click mixes the two streams by default.
+_STDERR_APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
+
 
 def assert_same(actual, expected, where="value"):
     """Equal bit for bit, and of exactly the same types."""
@@ -154,7 +157,7 @@ def command(*arguments, input=None):
     """Runs `ckptkit` in this process, and gives its exit status, stdout and stderr."""
     with warnings.catch_warnings():
         warnings.simplefilter("always")
-        result = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
+        result = CliRunner(**_STDERR_APART).invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
     return result.exit_code, result.stdout, result.stderr
 
 
