@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 MINIO ?= $(or $(shell command -v minio),$(VENV)/minio/bin/minio)
+# Hundreds of child processes import the package, and would each compile it where Python writes no bytecode.
+PYTEST = $(BIN)/python -m compileall -q ckptkit && $(BIN)/pytest -n 2 --dist worksteal
 DEMO := build/demo
 # What only test-mounts and test-windows need.
 TOOLS ?= build/tools
@@ -11,19 +13,19 @@ CONDA_CREATE = $(or $(firstword $(shell command -v micromamba || command -v mamb
 	$(error $@ comes from conda-forge: install micromamba, or for MinIO set MINIO=path/to/minio)) \
 	create --quiet --yes --override-channels -c conda-forge
 
-.PHONY: test test-s3 test-tools test-drills test-gpu test-mounts test-windows torture demo lint format benchmark
+.PHONY: test test-s3 test-tools test-drills test-examples test-gpu test-mounts test-windows torture demo lint format benchmark
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(PYTEST)
 
 test-s3: $(READY) $(MINIO)
-	$(BIN)/pytest -n 2 -m s3 --minio=$(MINIO)
+	$(PYTEST) -m s3 --minio=$(MINIO)
 
-test-tools test-drills: test-%: $(READY)
-	$(BIN)/pytest -n 2 -m $*
+test-tools test-drills test-examples: test-%: $(READY)
+	$(PYTEST) -m $*
 
 test-mounts: $(READY) $(MINIO) $(TOOLS)/fuse/mfusepy.py
-	$(BIN)/pytest -n 2 -m mount --minio=$(MINIO) --mounts=$(TOOLS)/fuse
+	$(PYTEST) -m mount --minio=$(MINIO) --mounts=$(TOOLS)/fuse
 
 # torch starts under Wine only with KMP_AFFINITY disabled. It gets Microsoft's C and C++ runtime, since with Wine's own
 # each of its exceptions corrupts the heap.
@@ -37,7 +39,7 @@ test-gpu:
 	$(PYTHON) -m benchmarks.gpu
 
 torture: $(READY) $(MINIO)
-	$(BIN)/pytest -n 2 tests/proofs --torture --minio=$(MINIO)
+	$(PYTEST) tests/proofs --torture --minio=$(MINIO)
 
 # It sees the packages of PYTHON, so a torch that is already there is used. Otherwise it gets the tested one.
 demo: $(DEMO)/.ready

@@ -18,6 +18,7 @@ def output_of(*command, **options):
     return result.stdout
 
 
+@pytest.mark.examples
 def test_the_demo():
     output = output_of(sys.executable, ROOT / "examples" / "demo.py")
     for expected in ("incomplete", "mismatch in tensor 4.weight", "exit status 1", "resuming after", "bit for bit"):
@@ -25,6 +26,7 @@ def test_the_demo():
     assert "resuming after" in output.partition("The local directory is gone")[2]
 
 
+@pytest.mark.examples
 def test_the_slurm_script_requeues_a_job_that_saved_for_the_signal(tmp_path, run):
     for name, line in (("srun", 'echo $$; exec "$@"'), ("scontrol", 'echo scontrol "$@"')):
         (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")

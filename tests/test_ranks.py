@@ -319,6 +319,7 @@ def test_a_torchrun_job_that_loses_a_worker_finishes_bit_for_bit(tmp_path):
 
 
 @pytest.mark.parametrize("example", ["ddp.py", "fsdp2.py"])
+@pytest.mark.examples
 def test_the_examples(run, example):
     assert "step 100" in torchrun(ROOT / "examples" / example, run)
     assert ckptkit.verify(run).resume_from.step == 100

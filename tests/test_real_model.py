@@ -18,6 +18,8 @@ from ckptkit import CheckpointManager, CheckpointWarning, load_weights
 from tests.ranks import on_ranks
 from tests.support import ROOT, assert_same, command, flip_bit, tensor_range
 
+pytestmark = pytest.mark.examples
+
 NAME = "distilbert/distilgpt2"
 
 
