@@ -28,11 +28,12 @@ test-mounts: $(READY) $(MINIO) $(TOOLS)/fuse/mfusepy.py
 	$(PYTEST) -m mount --minio=$(MINIO) --mounts=$(TOOLS)/fuse
 
 # torch starts under Wine only with KMP_AFFINITY disabled. It gets Microsoft's C and C++ runtime, since with Wine's own
-# each of its exceptions corrupts the heap.
+# each of its exceptions corrupts the heap. Python does not start there if its output goes straight to a file.
+test-windows: SHELL := bash -o pipefail
 test-windows: $(WINDOWS)/.ready
 	WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all KMP_AFFINITY=disabled PYTHONPATH= \
 		WINEDLLOVERRIDES='ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d' \
-		wine $(WINDOWS)/python/python.exe -m pytest -p no:cacheprovider -m "not s3 and not mount" </dev/null
+		wine $(WINDOWS)/python/python.exe -m pytest -p no:cacheprovider -m "not s3 and not mount" </dev/null 2>&1 | cat
 
 # It installs nothing, and uses the torch that PYTHON already has.
 test-gpu:

@@ -73,7 +73,7 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(f"needs {reason}"))
     if torch.__version__ < "2.7":
         needing_more = re.compile(
-            "fsdp|hsdp|torchrun_job|many_ranks|thinned_shards|reads_only_the_blocks|outside_a_mesh|across_layouts"
+            "fsdp|hsdp|torchrun_job|many_ranks|thinned_shards|reads_only_the_blocks|outside_a_mesh|across_layouts|each_rank_uploads"
         )
         for item in filter(lambda item: needing_more.search(item.name), items):
             item.add_marker(pytest.mark.skip("this torch cannot train FSDP2 on the CPU, or cut a DTensor locally"))

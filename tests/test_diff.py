@@ -92,7 +92,7 @@ def test_a_checkpoint_equals_its_state_in_other_formats(run, tmp_path):
     CheckpointManager(tmp_path / "weights").save(1, state, weights_only=True)
     command("export", run, tmp_path / "export")
     torch.save(nn.DataParallel(state["model"]).state_dict(), tmp_path / "wrapped.pt")
-    with pytest.warns(UserWarning, match="distributed is disabled"):
+    with pytest.warns(UserWarning, match="intent is to save in a single process"):
         dcp.save({"model": state["model"].state_dict()}, checkpoint_id=tmp_path / "dcp")
     for other in ("export", "wrapped.pt", "dcp"):
         assert diff(tmp_path / "weights", tmp_path / other) == (0, {}), other
