@@ -426,6 +426,8 @@ def save_after_the_group_is_gone(rank, run):
                 manager.save(2, states[name])
     if rank == 0:
         managers["differing"].save(2, states["differing"], weights_only=True)
+        with pytest.raises(UnsupportedStateError, match="other ranks hold parts of"):
+            managers["differing"].save(3, states["differing"])
         with pytest.warns(CheckpointWarning, match="without the other ranks' random numbers"):
             managers["ddp"].save(2, states["ddp"])
 

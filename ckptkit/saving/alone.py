@@ -17,8 +17,10 @@ def check_save_without_group(ranks: Ranks, run: Run, entries: Mapping[str, Any],
     # Without a group of its own, the manager may have been made after the group was destroyed.
     if ranks.has_group or (ranks.last_size == 1 and os.environ.get("WORLD_SIZE", "1") == "1"):
         return
-    newest = run.newest()
-    manifest = newest.manifest if isinstance(newest, Committed) else None
+    # A weights-only checkpoint says nothing of the other entries, and one rank may rightly have saved it alone.
+    committed = [record for _, record in sorted(run.records().items()) if isinstance(record, Committed)]
+    full = [record for record in committed if not record.checkpoint.weights_only] or committed
+    manifest = full[-1].manifest if full else None
     size = max(ranks.last_size, manifest.world_size if manifest else 1)
     if size == 1:
         return
