@@ -14,6 +14,16 @@ from torch.utils.data import DataLoader
 
 import ckptkit
 
+
+class EMA:
+    def __init__(self, tensors):
+        self.tensors = [each.detach().clone() for each in tensors]
+
+    def update(self, tensors):
+        for each, new in zip(self.tensors, tensors, strict=True):
+            each.lerp_(new.detach(), 0.1)
+
+
 run, flags = Path(sys.argv[1]), set(sys.argv[2:])
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
@@ -32,6 +42,7 @@ state |= {"loader": loader, "generator": generator, "seen": 0, "seconds": 0.0}
 state = {name: value for name, value in state.items() if name not in flags}
 average = {name: each.detach().clone() for name, each in model.named_parameters()}
 state |= {} if "average" in flags else {"average": average}
+own_ema, for_the_log = EMA(model.parameters()), EMA([torch.tensor(0.0)])
 per_epoch = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if "per epoch" in flags else None
 directory = run / str(time.time()) if "new directory" in flags else run
 manager = ckptkit.CheckpointManager(directory, mirror=f"{run}-mirror" if "mirror" in flags else None)
@@ -66,9 +77,12 @@ try:
         before = [each.detach().clone() for each in model.parameters()]
         for each, parameter in zip(average.values(), before, strict=True):
             each.lerp_(parameter, 0.1)
+        for_the_log.update([batch.mean()])
+        if "own ema" in flags:
+            own_ema.update(before)
         if "clock" in flags:
             state["seconds"] = time.time()
-        if "nan" in flags:
+        if "nan" in flags and step == 5:
             model[2].bias.data.fill_(float("nan"))
         for_evaluation.load_state_dict(model[2].state_dict())
         if "files" in flags:

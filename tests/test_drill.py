@@ -54,6 +54,7 @@ def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
     [
         pytest.param(["ema"], "`ema` (AveragedModel) changed", marks=slow),
         pytest.param(["ema", "late ema"], "`ema` (AveragedModel) changed", marks=slow),
+        pytest.param(["own ema"], "`own_ema` (EMA) changed", marks=slow),
         pytest.param(["average"], "`average` (dict) changed", marks=slow),
         pytest.param(["scheduler"], "`scheduler` (StepLR) changed", marks=slow),
         pytest.param(["scaler"], "`scaler` (GradScaler) changed", marks=slow),

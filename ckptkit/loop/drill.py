@@ -95,7 +95,8 @@ class DrillLoop(Loop):
         if not (is_resume or report.halfway):
             self._give_up(
                 f"no optimizer stepped in time for a save before step {report.end}, as happens when gradients "
-                f"accumulate: ask for more steps, such as --steps {4 * self._sandbox.orders.steps}"
+                "accumulate or a scaler skips steps: ask for more steps, "
+                f"such as --steps {4 * self._sandbox.orders.steps}"
             )
         checkpoint = self._saver.save(self.step, self.state, body.metrics)
         report.end_path, report.has_nan = checkpoint.path, checkpoint.has_nan

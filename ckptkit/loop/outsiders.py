@@ -154,9 +154,15 @@ def _digest(value: Any, saved: set[int]) -> str | None:
             contents = [groups, [value.state.get(each) for group in value.param_groups for each in group["params"]]]
         else:
             contents = {name: each for name, each in vars(value).items() if name not in _IGNORED_ATTRIBUTES}
+            if not isinstance(value, _KINDS) and not _has_weights(contents):
+                return None  # it only smooths a number, as tqdm's EMA does
     except (AttributeError, TypeError):  # half built
         return None
     return _digest_of_parts(contents)
+
+
+def _has_weights(contents: Any) -> bool:
+    return any(isinstance(each, Tensor) and each.dim() for each in _parts(contents, 0))
 
 
 def _digest_of_parts(contents: Any) -> str | None:
