@@ -26,10 +26,10 @@ from ckptkit.storage.base import read_bytes
 from ckptkit.storage.files import FileReader
 from ckptkit.storage.local import LocalStorage
 from ckptkit.storage.streams import ReadStream, StreamReader
+from ckptkit.storage.versions import FileVersion
 from ckptkit.tensors.lazy import read_tensor
 
 _MAX_READS = 3
-_LONGEST_ENDING = 1 << 20
 _SKIP_ADVICE = "If it was edited in place on purpose, or written with skip_data, pass check=False."
 
 Check = Callable[[Reader, str], None]
@@ -125,7 +125,7 @@ def _load_path(
             source: Any = ReadStream(reader) if _is_zip(reader) else file
             if mapped:
                 source = system.path_of_open_file(file.fileno()) or path
-            before, ending = _version(os.fstat(file.fileno())), _ending(reader) if mapped else b""
+            version = FileVersion(reader)
             try:
                 if may_check_on_the_way and (checking := _checking_reader(reader, path)) is not None:
                     source = ReadStream(checking)
@@ -142,17 +142,12 @@ def _load_path(
                     and not isinstance(source.failure, CrcMismatchError)
                 ):
                     raise source.failure from None
-                if _version(os.fstat(file.fileno())) == before:
+                if version.is_current(reader):
                     raise
             else:
-                after = _version(os.stat(path) if source is path else os.fstat(file.fileno()))
-                if after == before:
+                opened_another = source is path and not os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+                if version.is_current(reader) and not opened_another:
                     return loaded
-                # rclone's cache gives a file a new time whenever it is mapped, until it has been uploaded.
-                if mapped and _is_zip(reader) and after[:2] == before[:2] and _ending(reader) == ending:
-                    with suppress(DamageError):
-                        check(reader, os.path.basename(path))
-                        return loaded
     raise CheckpointError(f"{path} keeps changing while it is read: another process is writing straight into it")
 
 
@@ -199,16 +194,6 @@ def _load_url(storage: Storage, path: str, check: Check, deserialize: Callable[[
             except Exception as error:
                 raise stream.failure or error from None
     raise CheckpointError(f"{path} is replaced faster than it can be read")
-
-
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _ending(reader: Reader) -> bytes:
-    """The last bytes of a file. Those of a torch file list the checksums of its records."""
-    length = min(reader.size, _LONGEST_ENDING)
-    return read_bytes(reader, reader.size - length, length)
 
 
 def _is_zip(reader: Reader) -> bool:

@@ -12,6 +12,7 @@ from tests import s3_server
 from tests.support import ROOT
 
 REAL = ["rclone", "rclone-cache", "s3fs", "exfat"]
+MARKS = [pytest.mark.mount, pytest.mark.filterwarnings("ignore:saves to .* run in the foreground")]
 
 
 @contextmanager

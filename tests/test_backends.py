@@ -37,7 +37,7 @@ class AnotherBucket(s3fs.S3FileSystem):
 STORES = ["memory", *(pytest.param(name, marks=pytest.mark.s3) for name in ("s3", "other bucket"))]
 
 
-@pytest.fixture(params=["disk", *STORES, *(pytest.param(name, marks=pytest.mark.mount) for name in mounts.REAL)])
+@pytest.fixture(params=["disk", *STORES, *(pytest.param(name, marks=mounts.MARKS) for name in mounts.REAL)])
 def place(request, make_place):
     if request.param != "other bucket":
         return make_place(request.param)

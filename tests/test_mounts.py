@@ -13,14 +13,17 @@ import torch
 import ckptkit
 from ckptkit import CheckpointWarning, DirectoryInUseError, Last
 from ckptkit.storage import BLOCK_SIZE
+from ckptkit.storage.base import read_bytes
+from ckptkit.storage.versions import FileVersion
 from tests import mounts
+from tests.places import Place
 from tests.ranks import on_ranks
 from tests.support import assert_same, marked, start_python, steps_of
 from tests.test_backends import LARGE
 from tests.test_file_systems import check_a_run_where_nothing_is_removed, train_and_resume
 from tests.test_s3 import on_a_bucket
 
-pytestmark = pytest.mark.mount
+pytestmark = mounts.MARKS
 
 on_real_mounts = pytest.mark.parametrize("place", mounts.REAL, indirect=True)
 on_every_mount = pytest.mark.parametrize("place", [*mounts.REAL, "like-mountpoint"], indirect=True)
@@ -74,15 +77,30 @@ def test_several_files_are_open_for_writing_at_once_beside_a_sweep(place):
 
 @pytest.mark.parametrize("place", ["rclone", "s3fs", "like-mountpoint"], indirect=True)
 def test_two_ranks(place):
-    weights = on_ranks(2, on_a_bucket, place / "run", None)[0]
+    weights = on_ranks(2, on_a_bucket, place / "run", None, place.kind == "s3fs")[0]
     assert place.steps() == ["step-00000003"]
     assert_same(list(ckptkit.load_weights(place / "run").values()), weights)
 
 
 @pytest.mark.parametrize("place", ["rclone-cache"], indirect=True)
-def test_a_file_that_was_just_saved_can_be_mapped(place):
+def test_a_file_that_was_just_saved_does_not_seem_to_change(place):
+    ckptkit.save(LARGE, place / "large.pt")
+    assert_same(ckptkit.load_weights(place / "large.pt"), LARGE["model"])
     ckptkit.save(marked(1), place / "model.pt")
     assert_same(ckptkit.load(place / "model.pt", mmap=True), marked(1))
+
+
+@pytest.mark.parametrize("place", ["rclone-cache"], indirect=True)
+def test_another_reader_is_not_taken_for_a_writer(place):
+    torch.save(torch.ones(9), place / "model.pt")
+    with place.storage.open(place / "model.pt") as reader:
+        version = FileVersion(reader)
+        torch.load(place / "model.pt")
+        read_bytes(reader, 0, 1)
+        assert version.is_current(reader)
+        torch.save(torch.zeros(9), place / "model.pt")
+        read_bytes(reader, 0, 1)
+        assert os.path.getsize(place / "model.pt") == reader.size and not version.is_current(reader)
 
 
 @on_real_mounts
@@ -119,8 +137,8 @@ def test_what_rclone_stores_is_a_whole_run(place):
         manager.save(1, marked(1))
         manager.save(2, LARGE)
     stored, deadline = place.root.replace("/mount/", "/files/") + "/run", time.monotonic() + 60
-    names = ["manifest.json", "model.safetensors", "state.json", "state.safetensors"]
-    while place.kind == "rclone-cache" and not all(os.path.exists(f"{stored}/step-00000002/{each}") for each in names):
+    expected = place.files("run/step-00000002")
+    while place.kind == "rclone-cache" and Place(stored).files("step-00000002") != expected:
         assert time.monotonic() < deadline, "the cache never uploaded the checkpoint"
         time.sleep(0.1)
     assert_same(ckptkit.CheckpointManager(stored).load(), LARGE)
@@ -163,5 +181,5 @@ def test_a_mount_as_the_mirror(place, tmp_path):
         with ckptkit.CheckpointManager(tmp_path / f"machine {step}", keep=keep, mirror=place / "run") as manager:
             assert getattr(manager.restore(copy.deepcopy(LARGE)), "step", 0) == step - 1
             manager.save(step, LARGE)
-    assert place.steps() == [2]
+    assert place.steps() == ["step-00000002"]
     assert_same(place.manager().load(), LARGE)

@@ -325,10 +325,10 @@ def test_a_script_that_just_ends_finishes_its_upload(bucket, minio):
     assert_same(bucket.manager().load(), {"model": torch.arange(3_000_000)})
 
 
-def on_a_bucket(rank, url, options):
+def on_a_bucket(rank, url, options, background=True):
     state = build("fsdp", 0)
     with CheckpointManager(url, storage_options=options, keep=Last(1)) as manager:
-        for _ in manager.steps(state, 3, every=1):
+        for _ in manager.steps(state, 3, every=1, background=background):
             train(state, 1)
         resumed = build("fsdp", 1)
         manager.restore(resumed)

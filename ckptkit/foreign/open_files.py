@@ -1,12 +1,12 @@
 """Readers for any number of files, of which only a few are open at a time."""
 
-import os
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ckptkit.errors import CheckpointError
 from ckptkit.storage import Reader, Storage
+from ckptkit.storage.versions import FileVersion
 
 _MAX_OPEN_FILES = 32
 
@@ -67,7 +67,7 @@ class _PooledReader:
         handle = files.acquire(path)
         try:
             self.size, self.threads = handle.reader.size, handle.reader.threads
-            self._version = _version(handle.reader) if watches_for_change else None
+            self._version = FileVersion(handle.reader) if watches_for_change else None
         finally:
             files.release(handle)
 
@@ -75,7 +75,7 @@ class _PooledReader:
         handle = self._files.acquire(self._path)
         try:
             count = handle.reader.read_into(offset, buffer)
-            if self._version is None or _version(handle.reader) == self._version:
+            if self._version is None or self._version.is_current(handle.reader):
                 return count
         except FileNotFoundError:  # this is how a store reports an object that was replaced
             if self._version is None:
@@ -83,11 +83,3 @@ class _PooledReader:
         finally:
             self._files.release(handle)
         raise FileChangedError(f"{self._path} changed while it was read: another process is writing to it")
-
-
-def _version(reader: Reader) -> tuple[int, ...]:
-    """What changes when the file does. A store's reader has no descriptor, and notices a replaced object by itself."""
-    if (descriptor := getattr(reader, "fd", None)) is None:
-        return (reader.size,)
-    status = os.fstat(descriptor)
-    return status.st_ino, status.st_size, status.st_mtime_ns
