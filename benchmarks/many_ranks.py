@@ -17,7 +17,18 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks import states
 from benchmarks.contestants import DCP, MANAGER
-from benchmarks.harness import BLOCK, MIB, Results, extra_memory, in_new_process, scratch, set_cache, sync_all, timed
+from benchmarks.harness import (
+    BLOCK,
+    MIB,
+    Results,
+    extra_memory,
+    in_new_process,
+    scratch,
+    set_cache,
+    sync_all,
+    timed,
+    touch_free_memory,
+)
 from ckptkit import CheckpointManager
 from ckptkit.catalog import names
 from ckptkit.formats import manifest
@@ -59,13 +70,15 @@ def _restore(name: str, state: dict[str, Any], directory: Path) -> None:
     assert state["optimizer"].state and all(each["step"] == 1 for each in state["optimizer"].state.values())
 
 
-def _one_rank(rank: int, port: int, name: str, directory: Path, warm: bool | None) -> tuple[float, float]:
+def _one_rank(rank: int, port: int, name: str, directory: Path, warm: bool | None, touched: int) -> tuple[float, float]:
     """Seconds and extra MiB: of a save if `warm` is None, else of a restore."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=RANKS)
     state, seconds = _sharded_state(trained=warm is None), []
     if warm is not None:
         set_cache(directory, warm)
+    if touched:
+        touch_free_memory(touched)
     dist.barrier()
     work = partial(_save if warm is None else _restore, name, state, directory)
     memory = extra_memory(lambda: seconds.append(timed(work)))
@@ -77,12 +90,11 @@ def _one_rank(rank: int, port: int, name: str, directory: Path, warm: bool | Non
 def fsdp2(results: Results, root: Path) -> None:
     memory: dict[tuple[str, bool], float] = {}
 
-    def on_ranks(name: str, directory: Path, warm: bool | None) -> float:
+    def on_ranks(name: str, directory: Path, warm: bool | None, touched: int = 0) -> float:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        arguments = store.port, name, directory, warm, touched
         with ThreadPoolExecutor(RANKS) as pool:
-            outcomes = list(
-                pool.map(lambda rank: in_new_process(_one_rank, rank, store.port, name, directory, warm), range(RANKS))
-            )
+            outcomes = list(pool.map(lambda rank: in_new_process(_one_rank, rank, *arguments), range(RANKS)))
         key = (name, warm is None)
         memory[key] = max(memory.get(key, 0), *(extra for _, extra in outcomes))
         return max(seconds for seconds, _ in outcomes)
@@ -100,11 +112,12 @@ def fsdp2(results: Results, root: Path) -> None:
             contestants = {name: partial(on_ranks, name, directory / name, warm) for name in (DCP, MANAGER)}
             times = results.race(f"FSDP2 on 2 ranks, restore, {cache} cache", contestants)
             results.target(f"FSDP2: manager.restore / DCP, {cache}", times[MANAGER] / times[DCP], at_most=0.8)
-    shard = sum(3 * 4 * size.numel() for size in _shapes()) / RANKS / MIB
+        contestants = {name: partial(on_ranks, name, directory / name, True, 2 << 30) for name in (DCP, MANAGER)}
+        results.race("FSDP2 on 2 ranks, restore, warm cache, after touching free memory", contestants)
+    moments = sum(2 * 4 * size.numel() for size in _shapes()) / RANKS / MIB
     results.target("FSDP2: a rank's MiB to save", memory[MANAGER, True], at_most=256)
-    results.target(
-        f"FSDP2: a rank's MiB to restore, beyond its {shard:.0f}", memory[MANAGER, False] - shard, at_most=256
-    )
+    what = f"FSDP2: a rank's MiB to restore, beyond its {moments:.0f} of new moments"
+    results.target(what, memory[MANAGER, False] - moments, at_most=256)
 
 
 def _shapes() -> list[torch.Size]:
