@@ -44,7 +44,7 @@ def _describe_node(node: Any, row: Row, tensors: dict[str, tuple[str, tuple[int,
     elif row.type == "own_shard":
         return [("rank 0's shard", node["local"])]
     elif row.type in ("instance", "subclass"):
-        inner = next(node[key] for key in ("attributes", "inner", "state") if key in node)
+        inner = node[next((key for key in ("attributes", "inner") if key in node), "state")]
         children = _describe_node(inner, row, tensors) if isinstance(inner, dict | list) else [("state", inner)]
         row.type = str(node["class"])
         return children

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptkit.errors import FormatError
 from ckptkit.formats import bounded_json
 
 MAX_SIZE = 256 << 20
@@ -48,19 +49,33 @@ def weights_tree(metadata: Mapping[str, str]) -> dict[str, Node]:
 
 def tensor_nodes(root: Node) -> Iterator[dict[str, Any]]:
     """Every node below `root` that refers to a stored tensor."""
+    return (node for node in _checked_nodes(root) if node.get("type") == "tensor")
+
+
+def check(root: Node) -> None:
+    """Raise FormatError if a tensor, object or mapping lacks a field that it takes to follow the tree undecoded."""
+    for _ in _checked_nodes(root):
+        pass
+
+
+def _checked_nodes(root: Node) -> Iterator[dict[str, Any]]:
     pending = [root]
     while pending:
         node = pending.pop()
         if type(node) is list:
             pending.extend(node)
         elif type(node) is dict:
-            if node.get("type") == "tensor":
+            if (kind := node.get("type")) == "tensor":
                 bounded_json.field(node, "name", str)
-                yield node
-                continue
-            for key, child in node.items():
-                # A "map" holds the user's own keys, so it is not a node, whatever it looks like.
-                pending.extend(child.values() if key == "map" and type(child) is dict else [child])
+            else:
+                if kind == "object":
+                    bounded_json.field(node, "about", dict)
+                    if "state" not in node:
+                        raise FormatError("an object has no 'state'")
+                for key, child in node.items():
+                    # A "map" holds the user's own keys, so it is not a node, whatever it looks like.
+                    pending.extend(bounded_json.field(node, key, dict).values() if key == "map" else [child])
+            yield node
 
 
 def needed_to_decode(root: Node) -> Iterator[dict[str, Any]]:

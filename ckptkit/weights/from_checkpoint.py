@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ckptkit.catalog import names
+from ckptkit.catalog.checked import damage_in
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.contents import Contents
 from ckptkit.catalog.records import Committed, inspect
@@ -40,6 +42,8 @@ def open_module(record: Committed, entry: str | None, opened: ExitStack) -> Open
     if is_in_weights:
         record.require_weights()
     contents = opened.enter_context(Contents(record, weights_only=is_in_weights and entry in (None, weights_entry)))
+    with damage_in(names.state_tree(0)):
+        tree.check(list(contents.entries.values()))
     wanted = entry or next(iter(contents.entries), "model")
     name = max((each for each in contents.entries if f"{wanted}.".startswith(f"{each}.")), key=len, default="")
     holders = [each for each, node in contents.entries.items() if _holds_weights(node)]

@@ -28,7 +28,7 @@ from ckptkit.formats import checksums, manifest, tree
 from ckptkit.state import rng
 from ckptkit.storage.local import LocalStorage
 from tests import foreign_files
-from tests.fixtures import DIRECTORY, build
+from tests.fixtures import DIRECTORY, build, build_fine_tune
 from tests.proofs.scenarios import quietly
 from tests.support import command, rewrite_manifest
 
@@ -121,32 +121,75 @@ def bounded():
     assert time.process_time() - started < 2
 
 
+def read_in_every_way(run, state, whole):
+    manager = ckptkit.CheckpointManager(run)
+    with bounded(), quietly(), rng.seeded(0):
+        ckptkit.verify(run)
+        for read in (
+            manager.load,
+            lambda: manager.restore(state),
+            lambda: ckptkit.load_weights(run),
+            lambda: ckptkit.load_weights(run, entry="model.0"),
+        ):
+            with suppress(ckptkit.CheckpointError):
+                read()
+        for name, *arguments in (["inspect", "--json"], ["export", run / "exported"], ["diff", whole]):
+            assert "ckptkit: unexpected" not in command(name, run, *arguments)[2]
+
+
 @pytest.mark.parametrize("spoil", [spoil_manifest, spoil_tree, spoil_header])
-@pytest.mark.parametrize("kind", ["one-process", "sharded"])
+@pytest.mark.parametrize("kind", ["format-1/one-process", "format-1/sharded", "format-2/fine-tune"])
 def test_nonsense_with_valid_checksums(run, monkeypatch, spoil, kind, torture, tally):
-    directory, opened, open_file, cases = run / "step-00000007", set(), LocalStorage.open, []
+    whole, opened, open_file, cases = DIRECTORY / kind, set(), LocalStorage.open, []
     monkeypatch.setattr(
         LocalStorage, "open", lambda self, path, **more: opened.add(path) or open_file(self, path, **more)
     )
     build(False)
 
     @given(st.data())
-    @settings(max_examples=2500 if torture else 80, derandomize=not torture, database=None)
+    @settings(max_examples=1500 if torture else 40, derandomize=not torture, database=None)
     def check(data):
         shutil.rmtree(run, ignore_errors=True)
-        shutil.copytree(DIRECTORY / "format-1" / kind, run)
-        spoil(directory, data)
-        manager, state = ckptkit.CheckpointManager(run), build(False)
-        with bounded(), quietly(), rng.seeded(0):
-            ckptkit.verify(run)
-            for read in (manager.load, lambda: manager.restore(state), lambda: ckptkit.load_weights(run)):
-                with suppress(ckptkit.CheckpointError):
-                    read()
-        assert {os.path.dirname(path) for path in opened} == {str(directory)}
+        spoil(max(shutil.copytree(whole, run).glob("step-*")), data)
+        opened.clear()
+        read_in_every_way(run, build_fine_tune(False) if "fine-tune" in kind else build(False), whole)
+        assert opened and all(os.path.realpath(path).startswith((str(run), str(whole))) for path in opened)
         cases.append(1)
 
     check()
     tally("manifests, trees and headers of nonsense", len(cases))
+
+
+def save_with_spoiled_tree(run, state, spoil):
+    directory = Path(ckptkit.CheckpointManager(run, weights=None).save(1, state).path)
+    document = json.loads((directory / "state.json").read_bytes())
+    spoil(document["entries"])
+    replace_file(directory, "state.json", json.dumps(document).encode())
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda entries: entries["model"].update(about=-1),
+        lambda entries: entries["model"].pop("about"),
+        lambda entries: entries["model"].pop("state"),
+        lambda entries: entries["model"]["state"].update(map=[]),
+        lambda entries: entries["model"]["state"]["map"]["0.bias"].pop("name"),
+    ],
+)
+def test_a_module_whose_node_lacks_a_field(run, tmp_path, spoil):
+    save_with_spoiled_tree(run, build(True), spoil)
+    with pytest.raises(ckptkit.CorruptCheckpointError, match=r"state\.json"):
+        ckptkit.load_weights(run, entry="model.0")
+    code, _, error = command("export", run, tmp_path / "exported", "--key=model")
+    assert code and "damaged (state.json" in error
+
+
+def test_inspecting_an_instance_without_attributes(run):
+    state = {"progress": build_fine_tune(True)["progress"]}
+    save_with_spoiled_tree(run, state, lambda entries: entries["progress"].pop("attributes"))
+    code, _, error = command("inspect", run)
+    assert code and "damaged (state.json" in error
 
 
 def test_shards_that_claim_terabytes_are_refused_before_any_is_allocated(run):
@@ -160,10 +203,7 @@ def test_shards_that_claim_terabytes_are_refused_before_any_is_allocated(run):
 @pytest.mark.parametrize("attributes", [{"_metadata": 1}, {"items": 1}])
 def test_a_module_whose_attributes_are_nonsense(run, attributes):
     state = build(True)
-    directory = Path(ckptkit.CheckpointManager(run, weights=None).save(1, state).path)
-    document = json.loads((directory / "state.json").read_bytes())
-    document["entries"]["model"]["state"]["attributes"]["map"] = attributes
-    replace_file(directory, "state.json", json.dumps(document).encode())
+    save_with_spoiled_tree(run, state, lambda entries: entries["model"]["state"]["attributes"].update(map=attributes))
     with pytest.raises(ckptkit.CheckpointError, match=r"cannot be (matched|rebuilt)"):
         ckptkit.CheckpointManager(run).restore(state)
 
