@@ -153,7 +153,9 @@ class Decoder:
 
     def _collection(self, node: Any, path: Path) -> Any:
         is_set = node["type"] in ("set", "frozenset")
-        items = self._whole(node["items"], path, as_key=True) if is_set else self._decode(node["items"], path)
+        if type(nodes := node["items"]) is not list:
+            raise TypeError("its items are no list")
+        items = self._whole(nodes, path, as_key=True) if is_set else self._decode(nodes, path)
         return deque(items, node["maxlen"]) if node["type"] == "deque" else COLLECTIONS[node["type"]](items)
 
     def _namespace(self, node: Any, path: Path) -> Any:

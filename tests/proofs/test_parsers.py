@@ -185,6 +185,16 @@ def test_a_module_whose_node_lacks_a_field(run, tmp_path, spoil):
     assert code and "damaged (state.json" in error
 
 
+def test_a_tuple_whose_items_are_a_tensor(run):
+    def spoil(entries):
+        parts = entries["optimizer"]["state"]["map"]
+        parts["param_groups"][0]["map"]["betas"]["items"] = parts["state"]["pairs"][0][1]["map"]["exp_avg"]
+
+    save_with_spoiled_tree(run, state := build(True), spoil)
+    with pytest.raises(ckptkit.CheckpointError, match="its items are no list"):
+        ckptkit.CheckpointManager(run).restore(state)
+
+
 def test_inspecting_an_instance_without_attributes(run):
     state = {"progress": build_fine_tune(True)["progress"]}
     save_with_spoiled_tree(run, state, lambda entries: entries["progress"].pop("attributes"))
