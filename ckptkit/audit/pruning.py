@@ -12,7 +12,7 @@ from ckptkit.catalog import names, pruning, retention, shared_copy
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.notes import RunNotes, read_notes
 from ckptkit.catalog.order import by_preference, is_good, roll_backs_of
-from ckptkit.catalog.records import Checkpoint, Committed, DanglingLinkError, Record, Status, is_usable
+from ckptkit.catalog.records import Checkpoint, Committed, DanglingLinkError, Record, Status, inspect, is_usable
 from ckptkit.catalog.rules import Rule, describe
 from ckptkit.catalog.run import Run
 from ckptkit.errors import CheckpointError, DamageError, DirectoryInUseError, NoCheckpointError
@@ -99,4 +99,4 @@ def carry_out(run: Run, decisions: list[Decision]) -> None:
             pruning.remove(decision.record, decision.action, decision.reason)
     remaining = (record for record in run.records().values() if record.has_place)
     for path in shared_copy.unused(run, run.storage.names(run.path), remaining):
-        shared_copy.remove(run, path)
+        shared_copy.remove(inspect(run.storage, path))

@@ -9,7 +9,7 @@ from ckptkit.catalog.inventory import Inventory
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.notes import RunNotes, read_notes, write_notes
 from ckptkit.catalog.order import is_good
-from ckptkit.catalog.records import Checkpoint, Committed, DanglingLinkError, Record, is_usable
+from ckptkit.catalog.records import Checkpoint, Committed, DanglingLinkError, Record, inspect, is_usable
 from ckptkit.catalog.rules import Best, Last, Rule, best_of
 from ckptkit.catalog.run import Run
 from ckptkit.errors import logger, warn
@@ -129,7 +129,7 @@ class Pruner:
         try:
             self._inventory.refresh()
             for path in shared_copy.unused(self._run, self._inventory.listing, self._inventory.records.values()):
-                shared_copy.remove(self._run, path)
+                shared_copy.remove(inspect(self._run.storage, path))
         except OSError as error:
             warn(f"could not remove an old copy of frozen tensors in {self._run.path}: {error}")
 

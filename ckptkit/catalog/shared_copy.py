@@ -52,8 +52,7 @@ def unused(run: Run, listing: Iterable[str], records: Iterable[Record]) -> list[
     return [run.storage.join(run.path, name) for name in sorted(copies)]
 
 
-def remove(run: Run, path: str, reason: str = "no checkpoint needs it") -> None:
-    record = inspect(run.storage, path)
-    if record.error is None and not run.storage.stat(path).is_link:
-        (commit.delete if record.has_place else commit.sweep)(run.storage, path)
-        logger.info("deleted %s: %s", path, reason)
+def remove(copy: Record, reason: str = "no checkpoint needs it") -> None:
+    if copy.error is None and not copy.storage.stat(copy.path).is_link:
+        (commit.delete if copy.has_place else commit.sweep)(copy.storage, copy.path)
+        logger.info("deleted %s: %s", copy.path, reason)

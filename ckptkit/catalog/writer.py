@@ -118,8 +118,10 @@ class RunWriter:
     def reserve_shared_copy(self, name: str, size: int, meter: Meter) -> commit.Claim:
         """The same for the shared copy of frozen tensors, in place of a damaged or unfinished one."""
         path = self.run.storage.join(self.run.path, name)
-        if inspect(self.run.storage, path).status is not Status.ABSENT:
-            shared_copy.remove(self.run, path, "it is written again")
+        if (earlier := inspect(self.run.storage, path)).error is not None:
+            raise earlier.error
+        if earlier.status is not Status.ABSENT:
+            shared_copy.remove(earlier, "it is written again")
         self._make_room(size, meter)
         return commit.Claim(self.run.storage, path)
 

@@ -130,6 +130,30 @@ def test_a_fault_at_any_call(place, name, torture, tally):
                 return
 
 
+def test_a_failed_listing_of_a_new_shared_copy_is_the_error_that_comes_out(tmp_path, monkeypatch):
+    """A thread that checks the old copy shifts the numbers of the calls, so the proof above may pass over these."""
+    scenario, entries = SCENARIOS["a fine-tune with extras"], local.LocalStorage.entries
+    for number, copy in enumerate(copies(Place(str(tmp_path)), scenario)):
+        earlier, listings = copy.steps(RUN), itertools.count()
+
+        def fail_once(storage, directory, number=number, earlier=earlier, listings=listings):
+            name = os.path.basename(directory)
+            if name.startswith("frozen-") and name not in earlier and next(listings) == number:
+                raise OSError(errno.EIO, "injected")
+            return entries(storage, directory)
+
+        with monkeypatch.context() as patch, quietly():
+            patch.setattr(local.LocalStorage, "entries", fail_once)
+            try:
+                scenario.action(copy)
+            except OSError as error:
+                assert "injected" in str(error)
+        scenario.check(copy, scenario.acknowledged_before)
+        if next(listings) <= number:
+            break
+    assert number >= 2
+
+
 def test_a_fault_at_any_call_where_files_cannot_be_renamed(tmp_path, monkeypatch, torture, tally):
     file_systems.without_renames(monkeypatch)
     chance, cases = random.Random(0), 0
