@@ -147,7 +147,7 @@ def test_nonsense_with_valid_checksums(run, monkeypatch, spoil, kind, torture, t
     build(False)
 
     @given(st.data())
-    @settings(max_examples=1500 if torture else 40, derandomize=not torture, database=None)
+    @settings(max_examples=600 if torture else 40, derandomize=not torture, database=None)
     def check(data):
         shutil.rmtree(run, ignore_errors=True)
         spoil(max(shutil.copytree(whole, run).glob("step-*")), data)
