@@ -73,8 +73,8 @@ $(VENV)/minio/bin/minio: | $(READY)
 $(TOOLS)/fuse/mfusepy.py: | $(READY)
 	$(BIN)/pip install --quiet --target $(@D) mfusepy==3.1.1
 
-# torch comes without dependencies, since pip would pick those for Linux. NumPy and safetensors are older versions
-# that load under Wine 8.
+# torch comes without dependencies, since pip would pick those for Linux. NumPy, safetensors and pydantic are
+# older versions that load under Wine 8.
 $(WINDOWS)/.ready: PIP = $(BIN)/pip install --quiet --no-compile --target $(WINDOWS)/python/Lib/site-packages \
 	--platform win_amd64 --python-version 3.11 --only-binary=:all: --constraint $(WINDOWS)/pins.txt
 $(WINDOWS)/.ready: requirements-dev.txt | $(READY)
@@ -82,10 +82,10 @@ $(WINDOWS)/.ready: requirements-dev.txt | $(READY)
 	rm -rf $(WINDOWS)
 	$(CONDA_CREATE) --prefix $(WINDOWS)/python --platform win-64 python=3.11
 	sed -e 's/^numpy==.*/numpy==1.26.4/' -e 's/^safetensors==.*/safetensors==0.4.3/' \
-		requirements-dev.txt > $(WINDOWS)/pins.txt
-	$(PIP) --no-deps torch torchdata
-	$(PIP) click colorama filelock fsspec hypothesis jinja2 networkx numpy psutil pytest rich s3fs safetensors \
-		sympy tenacity tqdm typing-extensions xxhash zlib-ng
+		-e 's/^pydantic==.*/pydantic==2.6.4/' requirements-dev.txt > $(WINDOWS)/pins.txt
+	$(PIP) --no-deps torch torchdata torchmetrics
+	$(PIP) attrs click colorama filelock fsspec hypothesis jinja2 lightning-utilities networkx numpy omegaconf psutil \
+		pydantic pytest rich s3fs safetensors sympy tenacity tqdm typing-extensions xxhash zlib-ng
 	touch $@
 
 $(READY): requirements-dev.txt pyproject.toml
