@@ -38,12 +38,15 @@ ON_WINDOWS = re.compile(
 # And the tests among them that are skipped, by what they need. A pattern matches a test's name or a fixture's.
 NOT_ON_WINDOWS = {
     "POSIX users or mounts": "unprivileged|small_disk",
-    "fork or POSIX signals": "script_that_just_ends|real_ctrl_c|dead_writers_temporary|lock_dies_with",
-    "several processes": "background_of_ranks|after_any_batch|on_the_workers|workers_own|running_cycle|torchdatas",
+    "fork or POSIX signals": "script_that_just_ends|real_ctrl_c|dead_writers_temporary|lock_dies_with|child_forked",
+    "several processes": "background_of_ranks|after_any_batch|on_the_workers|workers_own|running_cycle|torchdatas"
+    "|sharding_makes_no_difference|sharded_model_reads",
     "calls that Windows lacks": "real_limit_on_memory|a_pipe_is|tree_is_walked|group_of_one|order_of_writes"
     "|direct I/O refused|short transfers",
     "POSIX modes or links": "umask_holds|follows_a_link|only_ckptkits_own_files",
     "POSIX names, messages or $HOME": "any_name|any_directory_name|one_log_line|exit_2_when",
+    "to delete a directory that is in use": "directory_that_was_deleted",
+    "transformers": "hugging_face_config",
     "an installed command": "real_command_runs",
     "a newer safetensors than Wine 8 loads": r"round_trip\[(dtypes|lazy conj)|any_state_round_trips",
 }

@@ -124,7 +124,7 @@ def steps_of(manager):
 def tree_of(directory):
     """Every name below a directory, with each file's contents."""
     paths = sorted(Path(directory).rglob("*"))
-    return {str(path.relative_to(directory)): path.read_bytes() if path.is_file() else None for path in paths}
+    return {path.relative_to(directory).as_posix(): path.read_bytes() if path.is_file() else None for path in paths}
 
 
 def flip_bit(path, offset=-1, bit=0):

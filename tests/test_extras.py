@@ -25,12 +25,12 @@ def write_files(folder):
 
 def test_info_is_read_at_each_save_and_comes_back_as_plain_values(run, caplog):
     caplog.set_level(logging.DEBUG, "ckptkit")
-    info = {"token": "secret", "path": Path("/data"), "betas": (0.9, np.float32(0.5)), "best": math.inf, 3: {"a": None}}
+    info = {"token": "secret", "path": Path("data"), "betas": (0.9, np.float32(0.5)), "best": math.inf, 3: {"a": None}}
     manager = CheckpointManager(run, info=info)
     first = manager.save(1, {})
     info["token"] = "another"
     manager.save_async(2, {})
-    expected = {"token": "secret", "path": "/data", "betas": [0.9, 0.5], "best": "inf", "3": {"a": None}}
+    expected = {"token": "secret", "path": "data", "betas": [0.9, 0.5], "best": "inf", "3": {"a": None}}
     assert [each.info for each in (first, *manager.checkpoints())] == [
         expected,
         expected,
@@ -70,7 +70,7 @@ def test_a_file_that_the_user_adds_to_extras_stays(run):
 
 def test_extras_that_fail_raise_before_the_first_step_and_later_only_warn(run, monkeypatch):
     def no_space(self, *arguments):
-        if "extras/" in self.path:
+        if "extras" in Path(self.path).parts:
             raise OSError(errno.ENOSPC, "No space left on device")
         write_block(self, *arguments)
 

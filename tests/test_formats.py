@@ -62,7 +62,8 @@ def test_a_manifest_that_is_wrong_despite_its_checksum(manager, change, cause):
 
 
 def test_a_huge_manifest_is_refused_unread(manager):
-    os.truncate(Path(manager.save(1, marked(1)).path, "manifest.json"), 1 << 40)
+    size = 129 << 20 if os.name == "nt" else 1 << 40  # Windows really writes the zeros
+    os.truncate(Path(manager.save(1, marked(1)).path, "manifest.json"), size)
     with pytest.raises(ckptkit.CorruptCheckpointError, match="beyond the limit"):
         manager.load()
 

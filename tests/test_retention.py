@@ -253,10 +253,10 @@ def test_where_no_rules_are_recorded_the_history_stays_and_the_rest_rotates(run,
 def test_each_removal_is_logged(run, caplog):
     caplog.set_level(logging.INFO, "ckptkit")
     saved(run, [Last(1), Last(2, weights_only=True)], [1, 2, 3])
-    assert [line.replace(str(run), "") for line in caplog.messages if not line.startswith("saved")] == [
-        "thinned /step-00000001: only its weights are kept",
-        "deleted /step-00000001: no rule keeps it",
-        "thinned /step-00000002: only its weights are kept",
+    assert [line.replace(f"{run}{os.sep}", "") for line in caplog.messages if not line.startswith("saved")] == [
+        "thinned step-00000001: only its weights are kept",
+        "deleted step-00000001: no rule keeps it",
+        "thinned step-00000002: only its weights are kept",
     ]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, DirectoryInUseError, Last
+from ckptkit.catalog.records import dangling_link
 from ckptkit.storage import temporary, windows
 from ckptkit.storage.local import LocalStorage
 from tests.support import marked, start_python, step_dirs, steps_of
@@ -29,6 +30,20 @@ def test_no_directory_is_opened(run, monkeypatch):
 
     monkeypatch.setattr(os, "open", open_like_windows)
     assert CheckpointManager(run).save(1, marked(1)).step == 1
+
+
+def test_a_directory_that_is_pruned_during_a_lookup_is_not_taken_for_a_link(tmp_path, monkeypatch):
+    (pruned := tmp_path / "step-00000001").mkdir()
+    look_up = os.path._getfinalpathname
+
+    def look_up_and_prune(path):
+        found = look_up(path)
+        if path == str(pruned):
+            pruned.rmdir()
+        return found
+
+    monkeypatch.setattr(os.path, "_getfinalpathname", look_up_and_prune)
+    assert dangling_link(LocalStorage(), str(pruned)) is None and not pruned.exists()
 
 
 def test_a_save_waits_for_a_reader_to_close_the_file(tmp_path, monkeypatch):

@@ -100,7 +100,7 @@ class LocalStorage(Storage):
 
     def resolve(self, path: str) -> str:
         try:
-            return os.path.realpath(path)
+            return system.real_path(path)
         except OSError:  # Windows cannot resolve paths on some mounted drives and RAM disks
             return os.path.abspath(path)
 

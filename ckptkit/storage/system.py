@@ -100,6 +100,12 @@ def join(directory: str, name: str) -> str:
     return os.path.join(directory, name)
 
 
+def real_path(path: str) -> str:
+    """A path with its links followed. Windows gives another name to a file that is removed during the lookup."""
+    real = os.path.realpath(path)
+    return os.path.realpath(path) if sys.platform == "win32" and not os.path.lexists(path) else real
+
+
 def is_running(pid: int) -> bool:
     if sys.platform == "win32":
         return windows.is_running(pid)
