@@ -1,6 +1,7 @@
 """Readers beside a writer, and a second writer."""
 
 import os
+import random
 import signal
 import threading
 import timeit
@@ -16,12 +17,12 @@ from tests.support import assert_same, marked, start_python
 def test_readers_beside_a_pruning_writer_see_no_mixture_no_gap_and_no_damage(place, keep, torture, tally):
     writer, reader, seen, done = place.manager(keep=keep), place.manager(), [], threading.Event()
     writer.save(0, marked(0))
-    # A store can't keep a deleted file open, so a reader needs each checkpoint to last about as long as a restore.
-    pause = 0 if place.is_local else max(0.01, timeit.timeit(lambda: reader.restore(marked(-1), rng=False), number=1))
+    # A store can't keep a deleted file open, so there some checkpoints must last longer than a restore does.
+    restore_seconds = timeit.timeit(lambda: reader.restore(marked(-1), rng=False), number=1)
 
     def write():
         step = 0
-        while not done.wait(pause):
+        while not done.wait(0 if place.is_local else random.uniform(0, 4 * restore_seconds)):
             step = writer.save(step + 1, marked(step + 1)).step
 
     thread = threading.Thread(target=write)
