@@ -13,7 +13,7 @@ CONDA_CREATE = $(or $(firstword $(shell command -v micromamba || command -v mamb
 	$(error $@ comes from conda-forge: install micromamba, or for MinIO set MINIO=path/to/minio)) \
 	create --quiet --yes --override-channels -c conda-forge
 
-.PHONY: test test-s3 test-tools test-drills test-examples test-gpu test-mounts test-windows torture demo lint format benchmark
+.PHONY: test test-slow test-s3 test-tools test-drills test-examples test-gpu test-mounts test-windows torture demo lint format benchmark
 
 test: $(READY)
 	$(PYTEST)
@@ -21,7 +21,7 @@ test: $(READY)
 test-s3: $(READY) $(MINIO)
 	$(PYTEST) -m s3 --minio=$(MINIO)
 
-test-tools test-drills test-examples: test-%: $(READY)
+test-slow test-tools test-drills test-examples: test-%: $(READY)
 	$(PYTEST) -m $*
 
 test-mounts: $(READY) $(MINIO) $(TOOLS)/fuse/mfusepy.py
