@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import logging
+import random
 import re
 import signal
 import subprocess
@@ -19,7 +20,7 @@ import torch
 import ckptkit
 from ckptkit import CheckpointManager, Last
 from ckptkit.mirror import keeper
-from ckptkit.storage import BLOCK_SIZE, locate, s3
+from ckptkit.storage import BLOCK_SIZE, locate, s3, s3_copy
 from tests import s3_server
 from tests.places import Place
 from tests.proxy import FAULTS
@@ -250,6 +251,94 @@ def test_a_file_with_more_blocks_than_an_upload_has_parts(bucket, flaky, proxy, 
         flaky.save(state, "model.pt")
     assert_same(bucket.manager().load() if known_size else bucket.load("model.pt"), state)
     assert sum("partNumber" in line for line in proxy.requests) == 3
+
+
+@pytest.fixture
+def original(bucket, monkeypatch):
+    """The bytes of `model.pt`, which is copied in three parts."""
+    monkeypatch.setattr(s3_copy, "PART_SIZE", 5 << 20)
+    data = random.Random(0).randbytes(11 << 20)
+    headers = {"Metadata": {"owner": "me"}, "ContentType": "application/x-torch", "Tagging": "team=a%20b"}
+    bucket.fs.call_s3("put_object", Bucket=bucket.root[5:], Key="model.pt", Body=data, **headers)
+    return data
+
+
+def test_a_backup_is_copied_in_parts_side_by_side_with_its_metadata(bucket, flaky, proxy, original):
+    together = threading.Barrier(3, timeout=60)
+    proxy.fault = lambda request: is_part(request) and together.wait() and None
+    flaky.save(1, "model.pt", backups=1)
+    assert not together.broken and sum("partNumber" in line for line in proxy.requests) == 3
+    assert bucket.read(".model.pt.backup-1") == original and bucket.load("model.pt") == 1
+    head = bucket.fs.call_s3("head_object", Bucket=bucket.root[5:], Key=".model.pt.backup-1")
+    assert (head["Metadata"]["owner"], head["ContentType"]) == ("me", "application/x-torch")
+    assert bucket.fs.get_tags(bucket / ".model.pt.backup-1") == {"team": "a b"}
+
+
+@pytest.mark.parametrize("fault", ["503", "lost reply"])
+def test_each_request_of_a_copy_is_retried_by_itself(bucket, flaky, proxy, original, fault):
+    proxy.fault = lambda request: (
+        fault if "uploadId" in request.path and proxy.requests.count(proxy.requests[request.number]) == 1 else None
+    )
+    flaky.save(1, "model.pt", backups=1)
+    assert sum("partNumber" in line for line in proxy.requests) == 6
+    assert bucket.read(".model.pt.backup-1") == original and not uploads_of(bucket, ".model.pt.backup-1")
+
+
+@pytest.mark.parametrize(("fault", "error"), [("403", PermissionError), ("Ctrl-C", KeyboardInterrupt)])
+def test_a_copy_that_fails_is_aborted_and_the_file_stays(bucket, flaky, proxy, original, fault, error):
+    def fail_one_part(request):
+        if "partNumber=2" in request.path:
+            return signal.pthread_kill(threading.main_thread().ident, signal.SIGINT) if fault == "Ctrl-C" else fault
+        return None
+
+    proxy.fault = fail_one_part
+    with pytest.raises(error):
+        flaky.save(1, "model.pt", backups=1)
+    assert bucket.names("") == ["model.pt"] and bucket.read("model.pt") == original
+    assert not uploads_of(bucket, ".model.pt.backup-1")
+
+
+def test_a_copy_that_another_process_aborts_is_not_taken_for_a_missing_file(bucket, flaky, proxy, original):
+    def abort_before_the_end(request):
+        if request.command == "POST" and "uploadId" in request.path:
+            bucket.storage.call(
+                bucket / ".model.pt.backup-1",
+                "abort_multipart_upload",
+                UploadId=parse_qs(urlsplit(request.path).query)["uploadId"][0],
+            )
+
+    proxy.fault = abort_before_the_end
+    with pytest.raises(OSError, match="aborted the copy"):
+        flaky.save(1, "model.pt", backups=1)
+    assert bucket.read("model.pt") == original
+
+
+@pytest.mark.parametrize("size", [9, 11 << 20])
+def test_a_file_that_is_replaced_while_it_is_copied_gives_one_version(bucket, flaky, proxy, original, size):
+    replacements = [bytes(size)]
+
+    def replace_once(request):
+        if "partNumber=3" in request.path and replacements:
+            bucket.write("model.pt", replacements.pop())
+
+    proxy.fault = replace_once
+    flaky.save(1, "model.pt", backups=1)
+    assert bucket.read(".model.pt.backup-1") == bytes(size) and not uploads_of(bucket, ".model.pt.backup-1")
+
+
+def test_a_file_that_is_replaced_during_every_copy_fails_the_save(bucket, flaky, proxy, original):
+    proxy.fault = lambda request: (
+        bucket.write("model.pt", original + bytes(request.number)) if "partNumber=3" in request.path else None
+    )
+    with pytest.raises(OSError, match="keeps replacing"):
+        flaky.save(1, "model.pt", backups=1)
+    assert bucket.names("") == ["model.pt"] and not uploads_of(bucket, ".model.pt.backup-1")
+
+
+def test_a_store_that_cannot_copy_parts(bucket, flaky, proxy, original):
+    proxy.fault = lambda request: "501" if request.headers["x-amz-copy-source"] else None
+    flaky.save(1, "model.pt", backups=1)
+    assert bucket.read(".model.pt.backup-1") == original and not uploads_of(bucket, ".model.pt.backup-1")
 
 
 def test_a_listing_of_more_than_one_page(bucket):

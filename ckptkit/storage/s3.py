@@ -8,24 +8,25 @@ import asyncio
 import errno
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ckptkit.errors import logger
 from ckptkit.storage import parallel
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Reader, Writer
+from ckptkit.storage.multipart import MAX_PARTS, Parts
 from ckptkit.storage.remote import CONNECTIONS, PAGE_SIZE, RangeReader, RemoteStorage
 from ckptkit.storage.retries import is_transient, status_of
+from ckptkit.storage.s3_copy import SourceReplacedError, copy_object
 
 T = TypeVar("T")
 
-MAX_PARTS = 10_000
-
 _BLOCKS_IN_LATE_PARTS = 8
 _BLOCKS_IN_EQUAL_PARTS = 5  # the fewest with which equal parts hold as large a file as growing ones
-_UPLOAD_TOKEN = "ckptkit-upload"
+_ATTEMPTS_TO_COPY = 3
 _SHORTEST_LIMIT_ON_A_REQUEST = 30.0
 # A part that is cancelled after the store has received it may land after the abort, and keep the upload alive.
 _SECONDS_TO_LAND = 3.0
@@ -89,7 +90,19 @@ class S3Storage(RemoteStorage):
             raise
 
     def duplicate(self, source: str, target: str) -> None:
-        self.request(source, lambda fs, native: self._run(fs._cp_file(native, self.native(target))))
+        bucket, key, version = self.request(source, lambda fs, native: fs.split_path(native))
+        original = {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+        try:
+            for _ in range(_ATTEMPTS_TO_COPY):
+                with suppress(SourceReplacedError):
+                    copy_object(original, partial(self.call, source), partial(self.call, target))
+                    return
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            super().duplicate(source, target)  # a store that cannot copy, or not in parts
+            return
+        raise OSError(errno.ESTALE, "Another process keeps replacing the file while it is being copied", source)
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -206,8 +219,8 @@ class _MultipartUpload:
     threads = 12  # each costs about 28 MiB, with the copies that the client makes
 
     def __init__(self, storage: S3Storage, path: str, size: int | None) -> None:
-        self._call: Callable[..., Any] = lambda method, **parameters: storage.call(path, method, **parameters)
-        self._metadata = {**storage.fs.s3_additional_kwargs.get("Metadata", {}), _UPLOAD_TOKEN: os.urandom(16).hex()}
+        self._call = partial(storage.call, path)
+        self._parts = Parts(self._call, storage.fs.s3_additional_kwargs.get("Metadata", {}))
         # Blocks up to `_single_blocks` are a part each; later ones go in groups.
         if size is not None:
             self._single_blocks, self._group = 0, max(1, -(-size // (BLOCK_SIZE * MAX_PARTS)))
@@ -217,8 +230,6 @@ class _MultipartUpload:
         else:
             self._single_blocks, self._group = MAX_PARTS // 2, _BLOCKS_IN_LATE_PARTS
         self._waiting: dict[int, dict[int, bytes]] = {}
-        self._tags: dict[int, str] = {}
-        self._id: str | None = None
         self._turn = threading.Lock()
 
     def write_block(self, offset: int, data: memoryview) -> None:
@@ -231,37 +242,24 @@ class _MultipartUpload:
             blocks[index] = block
             is_ready = len(blocks) == count and (offset > 0 or len(data) == BLOCK_SIZE)
         if is_ready:
-            self._send(part)
+            self._parts.send(part, self._take(part))
 
     def finish(self) -> None:
-        if self._id is None and set(self._waiting) <= {0}:
-            self._call("put_object", Body=self._take(0), Metadata=self._metadata)
+        if len(self._parts) == 0 and set(self._waiting) <= {0}:
+            self._call("put_object", Body=self._take(0), Metadata=self._parts.metadata)
             return
         for part in list(self._waiting):
-            self._send(part)
-        parts = [{"PartNumber": part + 1, "ETag": tag} for part, tag in sorted(self._tags.items())]
+            self._parts.send(part, self._take(part))
         try:
-            self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
-        except FileNotFoundError:  # the upload is gone: completed, if an earlier attempt only lost its reply
-            stored = {key.lower(): value for key, value in self._call("head_object")["Metadata"].items()}
-            if stored.get(_UPLOAD_TOKEN) != self._metadata[_UPLOAD_TOKEN]:
-                raise
+            self._parts.complete()
         except OSError as error:
-            if error.errno == errno.EINVAL and 0 < self._single_blocks < len(parts):
+            if error.errno == errno.EINVAL and 0 < self._single_blocks < len(self._parts):
                 hint = "If the store needs parts of equal size, pass storage_options={'fixed_upload_size': True}"
                 error.strerror = f"{error.strerror}. {hint}"
             raise
 
     def abort(self) -> None:
-        if self._id is not None:
-            self._call("abort_multipart_upload", UploadId=self._id)
+        self._parts.abort()
 
     def _take(self, part: int) -> bytes:
         return b"".join(block for _, block in sorted(self._waiting.pop(part, {}).items()))
-
-    def _send(self, part: int) -> None:
-        with self._turn:
-            if self._id is None:
-                self._id = self._call("create_multipart_upload", Metadata=self._metadata)["UploadId"]
-        reply = self._call("upload_part", UploadId=self._id, PartNumber=part + 1, Body=self._take(part))
-        self._tags[part] = reply["ETag"]
