@@ -228,6 +228,8 @@ def test_a_file_url_is_a_local_path(tmp_path):
 def test_a_url_that_cannot_work_says_why(monkeypatch, url, error, message):
     for driver in ("gcsfs", "adlfs"):
         monkeypatch.setitem(sys.modules, driver, None)
+    for scheme in ("gs", "abfs"):  # fsspec remembers the drivers that other tests have used
+        monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, scheme, raising=False)
     with pytest.raises(error, match=message):
         CheckpointManager(url)
 

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import fsspec
 
+from ckptkit.errors import logger
 from ckptkit.locks import ForkSafeLock
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Lock, Reader, Storage, Writer, read_bytes
-from ckptkit.storage.retries import Retrier
+from ckptkit.storage.credentials import WEB_SCHEMES, Url
+from ckptkit.storage.retries import Retrier, is_transient
 from ckptkit.storage.temporary import temporary_name
 
 T = TypeVar("T")
@@ -48,10 +51,13 @@ class RemoteStorage(Storage):
     may_act_after_failure = True
     requests_at_once = CONNECTIONS
 
-    def __init__(self, url: str, shown_as: str, options: dict[str, Any], retrier: Retrier) -> None:
+    def __init__(self, url: Url, shown_as: str, options: dict[str, Any], retrier: Retrier) -> None:
         self.retrier = retrier
-        self._url, self._shown_as, self._options = url, shown_as, options
-        self._scheme = url.partition("://")[0]
+        self._scheme = url.start.partition(":")[0]
+        login, login_options = _login_for_driver(url, fsspec.get_filesystem_class(self._scheme))
+        self._start, self._shown_start = url.start + login, url.shown_start
+        self._url, self._shown_as = self._start + url.address + url.query, shown_as
+        self._query, self._options = url.query, login_options | options
         self._has_buckets = self._scheme in _PACKAGES
         self._has_directories = not self._has_buckets and self._scheme != "memory"
         self._has_seen_bucket = False
@@ -75,7 +81,11 @@ class RemoteStorage(Storage):
 
     def native(self, path: str) -> str:
         """The driver's own name for a path. A signed URL keeps its signature."""
-        return self.fs._strip_protocol(self._url.rstrip("/") if path == self._shown_as else path)  # type: ignore[no-any-return]
+        url = self._url.rstrip("/") if path == self._shown_as else self._with_login(path)
+        return self.fs._strip_protocol(url)  # type: ignore[no-any-return]
+
+    def _with_login(self, path: str) -> str:
+        return self._start + path[len(self._shown_start) :] if path.startswith(self._shown_start) else path
 
     def request(self, path: str, call: Callable[[Any, str], T], *, repeatable: bool = True) -> T:
         """Run `call(driver, native path)`, translating its errors, and retrying it if it is `repeatable`."""
@@ -103,7 +113,7 @@ class RemoteStorage(Storage):
         return path
 
     def identity(self, path: str) -> str:
-        return fsspec.utils.tokenize(path, sorted(self._options.items()))  # type: ignore[no-any-return]
+        return fsspec.utils.tokenize(self._with_login(path), sorted(self._options.items()))  # type: ignore[no-any-return]
 
     def stat(self, path: str) -> Entry:
         with self._explaining_query(path):
@@ -123,7 +133,7 @@ class RemoteStorage(Storage):
 
     def _entries(self, directory: str) -> dict[str, Entry]:
         def list_it(fs: Any, native: str) -> dict[str, Entry]:
-            found = {info["name"].rstrip("/"): info for info in fs.ls(native, detail=True)}
+            found = {info["name"].rstrip("/"): info for info in self._listing(fs, native)}
             if (itself := found.pop(native.rstrip("/"), None)) and itself["type"] == "file" and itself["size"]:
                 raise NotADirectoryError
             return {name.rpartition("/")[2]: _entry(info) for name, info in found.items()}
@@ -131,6 +141,9 @@ class RemoteStorage(Storage):
         with suppress(FileNotFoundError):
             return self.request(directory, list_it)
         return {}
+
+    def _listing(self, fs: Any, native: str) -> list[dict[str, Any]]:
+        return fs.ls(native, detail=True)  # type: ignore[no-any-return]
 
     def open(self, path: str, *, once: bool = False) -> AbstractContextManager[Reader]:
         def fetch(offset: int, buffer: memoryview) -> None:
@@ -148,15 +161,14 @@ class RemoteStorage(Storage):
 
     @contextmanager
     def create(self, path: str, size: int | None = None) -> Iterator[Writer]:
-        """Upload straight to a bucket, which shows only whole objects. Elsewhere, use a temporary name."""
         directory, name = self.split(path)
-        target = path if self._has_buckets else self.join(directory, temporary_name(name))
+        target = self.join(directory, temporary_name(name)) if self._needs_temporary_name(path, size) else path
         upload = _Upload(self, target)
         try:
             yield upload
             upload.finish()
             if target != path:
-                self.rename(target, path)
+                self._publish(target, path, upload.size)
         except BaseException:
             with suppress(OSError):
                 upload.abort()
@@ -164,6 +176,25 @@ class RemoteStorage(Storage):
                 if target != path:
                     self.remove(target)
             raise
+
+    def _needs_temporary_name(self, path: str, size: int | None) -> bool:
+        return not self._has_buckets  # a bucket shows only whole objects
+
+    def _write_options(self, fs: Any, native: str) -> dict[str, Any]:
+        """Further arguments for the driver's `open` and `pipe_file`."""
+        return {}
+
+    def _publish(self, temporary: str, path: str, size: int) -> None:
+        """Give a finished upload of `size` bytes its real name."""
+        self.rename(temporary, path)
+
+    def _drop_stream(self, stream: Any) -> None:
+        """Give up an upload. Closing a driver's buffered file would publish it, and so would collecting it."""
+        if isinstance(stream, fsspec.spec.AbstractBufferedFile):
+            stream.closed = True
+            stream.discard()
+        else:
+            stream.close()  # under its temporary name
 
     def create_exclusive(self, path: str, data: bytes) -> None:
         try:
@@ -214,6 +245,20 @@ class RemoteStorage(Storage):
         if self._has_directories and not self.entries(path):
             with suppress(FileNotFoundError):
                 self.request(path, lambda fs, native: fs.rmdir(native))
+        elif self._has_buckets and not self._is_bucket(path):  # drivers would remove the bucket itself
+            try:
+                self._remove_folder(path)
+            except OSError as error:
+                if is_transient(error):
+                    raise
+                # It is gone, or not empty, or the key has no right to folders. One that stays holds nothing of ours.
+                logger.debug("did not remove the folder %s: %s", path, error)
+
+    def _remove_folder(self, path: str) -> None:
+        """Remove an empty folder, in a bucket where folders outlast their files."""
+
+    def _is_bucket(self, path: str) -> bool:
+        return self.request(path, lambda _, native: "/" not in native.strip("/"))
 
     def sync_dir(self, path: str) -> None:
         pass
@@ -234,8 +279,10 @@ class RemoteStorage(Storage):
         """
         if path != self._shown_as or not ("?" in self._url or "#" in self._url):
             return True
+        if self._query and "=" not in self._query:  # it is no setting, so it may be all that tells two runs apart
+            return False
         strip = fsspec.get_filesystem_class(self._scheme)._strip_protocol
-        return bool(strip(_joined(path, "name")) == _joined(strip(self._url.rstrip("/")), "name"))
+        return bool(strip(_joined(self._with_login(path), "name")) == _joined(strip(self._url.rstrip("/")), "name"))
 
     def _check_directory(self, path: str) -> None:
         # Dropping the query instead would make `run?lr=1` and `run?lr=2` resume from each other.
@@ -255,13 +302,17 @@ class RemoteStorage(Storage):
         """Raise if the bucket is missing, which drivers report like a missing file."""
         if self._has_buckets and not self._has_seen_bucket:
             try:
-                self.fs.info(self.native(path).partition("/")[0])
+                self._ask_for_bucket(self.fs, self.native(path).partition("/")[0])
             except FileNotFoundError:
                 raise OSError(errno.ENXIO, "no such bucket or container") from None
             except Exception as error:
                 if "forbidden" not in str(error).lower() and "authoriz" not in str(error).lower():
                     raise
             self._has_seen_bucket = True  # or we may use its objects, and not ask about the bucket itself
+
+    def _ask_for_bucket(self, fs: Any, bucket: str) -> None:
+        """Raise FileNotFoundError if the bucket does not exist."""
+        fs.info(bucket)
 
 
 class RangeReader:
@@ -302,30 +353,45 @@ class _Upload:
 
     def __init__(self, storage: RemoteStorage, path: str) -> None:
         self._storage, self._path = storage, path
+        self.size = 0
         self._whole = b""
         self._stream: Any = None
 
     def write_block(self, offset: int, data: memoryview) -> None:
+        self.size = offset + len(data)
         if offset == 0 and len(data) < BLOCK_SIZE:
             self._whole = bytes(data)
             return
         if offset == 0:
-            self._stream = self._storage.request(self._path, lambda fs, native: fs.open(native, "wb"))
+            self._stream = self._start("open", "wb")
         self._storage.request(self._path, lambda *_: self._stream.write(bytes(data)), repeatable=False)
 
     def finish(self) -> None:
         if self._stream is None:
-            self._storage.request(self._path, lambda fs, native: fs.pipe_file(native, self._whole))
+            self._start("pipe_file", self._whole)
         else:
             self._storage.request(self._path, lambda *_: self._stream.close(), repeatable=False)
 
     def abort(self) -> None:
-        """Drop the upload. Closing a driver's buffered file would publish it, and so would collecting it."""
-        if isinstance(self._stream, fsspec.spec.AbstractBufferedFile):
-            self._stream.closed = True
-            self._storage.request(self._path, lambda *_: self._stream.discard(), repeatable=False)
-        elif self._stream is not None:
-            self.finish()  # under its temporary name
+        if self._stream is not None:
+            self._storage.request(self._path, lambda *_: self._storage._drop_stream(self._stream), repeatable=False)
+
+    def _start(self, method: str, argument: str | bytes) -> Any:
+        def call(fs: Any, native: str) -> Any:
+            return getattr(fs, method)(native, argument, **self._storage._write_options(fs, native))
+
+        return self._storage.request(self._path, call)
+
+
+def _login_for_driver(url: Url, driver: Any) -> tuple[str, dict[str, str]]:
+    """The login to leave in the URL, and storage options for the rest. Drivers cut a password at a '/', '?' or '#'."""
+    if not any(delimiter in url.password for delimiter in ("/", "?", "#", "[", "]", "::")):
+        return url.login, {}
+    if url.scheme in WEB_SCHEMES:
+        return f"{url.name}:{quote(url.password, safe='%')}@", {}
+    if driver._get_kwargs_from_urls(f"{url.start}name:word@host/path").get("password") == "word":
+        return f"{url.name}@", {"password": url.password}  # these drivers decode no '%2F'
+    return url.login, {}
 
 
 def _joined(directory: str, name: str) -> str:

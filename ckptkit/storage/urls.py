@@ -5,9 +5,11 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ckptkit.storage.base import Storage
+from ckptkit.storage.credentials import BUCKET_SCHEMES, LOST_SLASH, Url
+from ckptkit.storage.credentials import without_credentials as without_credentials
 from ckptkit.storage.local import LocalStorage
 
 PathLike = str | os.PathLike[str]
@@ -18,8 +20,6 @@ LONGEST_OUTAGE = 120.0
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://")
 _CHAINED = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://.*)?::[A-Za-z][A-Za-z0-9+.-]+://")
-_PASSWORD = re.compile(r"(?<=://)([^/@:]*):([^/]*)@")
-_QUERY = re.compile(r"\?[^\s/=?]+=[^\s'\"]*")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string|auth|cookie", re.IGNORECASE)
 _SHORTEST_SECRET = 6
 
@@ -35,14 +35,14 @@ def locate(
         raise ValueError("chained URLs are not supported, since a cache in between could serve or keep stale files")
     if url := _URL.match(path):
         if url["scheme"] not in ("file", "local"):
-            return _open_store(url["scheme"], path, dict(options or {}), longest_outage)
+            return _open_store(url["scheme"], Url.parse(path), dict(options or {}), longest_outage)
         path = path[url.end() :]
         if sys.platform == "win32" and re.match("/[A-Za-z]:", path):  # file:///C:/runs
             path = path[1:]
     if not path:
         raise ValueError("the path is empty")
-    if re.match("(s3a?|gc?s|abfss?|az|memory):[/\\\\]", path):
-        raise ValueError(f"{without_credentials(path)} is a URL that has lost a slash: pass it as a str, not a Path")
+    if re.match(LOST_SLASH, path):
+        raise ValueError(f"{Url.parse(path)} is a URL that has lost a slash: pass it as a str, not a Path")
     path = os.path.expanduser(path)
     # abspath folds "link/.." by text, which is not where the system would go.
     climbs = os.pardir in path.replace(os.sep, "/").split("/")
@@ -50,31 +50,39 @@ def locate(
     return storage, storage.resolve(path) if climbs else os.path.abspath(path)
 
 
-def without_credentials(text: str) -> str:
-    """Remove the password and the query from a URL, or from a message that may quote one."""
-    return _QUERY.sub("", _PASSWORD.sub(r"\1@", text)) if ":/" in text else text
-
-
-def _open_store(scheme: str, url: str, options: dict[str, Any], longest_outage: float) -> tuple[Storage, str]:
+def _open_store(scheme: str, url: Url, options: dict[str, Any], longest_outage: float) -> tuple[Storage, str]:
     # Here, since these imports take longer than a whole `ckptkit verify` of a small directory.
+    from ckptkit.storage.azure import AzureStorage
+    from ckptkit.storage.gcs import GoogleStorage
     from ckptkit.storage.remote import RemoteStorage, check_driver
     from ckptkit.storage.retries import Retrier
     from ckptkit.storage.s3 import S3Storage
 
+    if url.login and scheme in BUCKET_SCHEMES:  # the driver would send it to the store as the bucket's name
+        raise ValueError(f"{scheme}:// URLs take no credentials before the bucket: give them in storage_options")
+    if url.is_ambiguous:
+        raise ValueError(
+            f"it is unclear where this {scheme}:// URL's password ends and its path begins: give the password in "
+            "storage_options, and put no ':' after a host that has no port"
+        )
     check_driver(scheme)
-    prefix, _, rest = without_credentials(url).partition("://")
-    if not (rest := rest.strip("/") if scheme == "memory" else rest.rstrip("/")):
-        raise ValueError(f"{prefix}:// needs a bucket or a path after it")
-    secrets = [*_secrets_in(options), *(match[2] for match in _PASSWORD.finditer(url)), *_QUERY.findall(url)]
-    secrets = sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True)
+    if not (address := url.address.strip("/") if scheme == "memory" else url.address.rstrip("/")):
+        raise ValueError(f"{scheme}:// needs a bucket or a path after it")
+    given = [*_secrets_in(options), *url.secrets]
+    secrets = sorted({*given, *map(unquote, given), quote(url.password, safe="%")}, key=len, reverse=True)
 
     def redact(text: str) -> str:
         for secret in secrets:
             text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
         return without_credentials(text)
 
-    kind = S3Storage if scheme in ("s3", "s3a") else RemoteStorage
-    return kind(url, f"{prefix}://{rest}", options, Retrier(longest_outage, redact)), f"{prefix}://{rest}"
+    kinds: dict[str, type[RemoteStorage]] = {
+        **dict.fromkeys(("s3", "s3a"), S3Storage),
+        **dict.fromkeys(("gs", "gcs"), GoogleStorage),
+        **dict.fromkeys(("abfs", "abfss", "az"), AzureStorage),
+    }
+    path = url.shown_start + address
+    return kinds.get(scheme, RemoteStorage)(url, path, options, Retrier(longest_outage, redact)), path
 
 
 def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
@@ -82,4 +90,4 @@ def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
         for key, inner in value.items():
             yield from _secrets_in(inner, is_secret or bool(_SECRET_OPTION.search(str(key))))
     elif isinstance(value, str):
-        yield from [value] if is_secret else (match[2] for match in _PASSWORD.finditer(value))
+        yield from [value] if is_secret else Url.parse(value).secrets if _URL.match(value) else ()
