@@ -57,7 +57,8 @@ class RemoteStorage(Storage):
         login, login_options = _login_for_driver(url, fsspec.get_filesystem_class(self._scheme))
         self._start, self._shown_start = url.start + login, url.shown_start
         self._url, self._shown_as = self._start + url.address + url.query, shown_as
-        self._query, self._options = url.query, login_options | options
+        self._query = url.query
+        self._options: dict[str, Any] = {**login_options, **options}
         self._has_buckets = self._scheme in _PACKAGES
         self._has_directories = not self._has_buckets and self._scheme != "memory"
         self._has_seen_bucket = False
