@@ -96,7 +96,8 @@ def status_of(error: BaseException) -> tuple[int | None, str | None]:
         if isinstance(response, dict):
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {}).get("Code")
         for attribute in ("status_code", "status", "code"):
-            if type(status := getattr(each, attribute, None)) is int and 400 <= status < 600:
+            # Google's gRPC errors have an HTTPStatus.
+            if isinstance(status := getattr(each, attribute, None), int) and 400 <= status < 600:
                 return status, None
     return None, None
 
