@@ -1,7 +1,6 @@
 """ResumableLoader: a DataLoader whose every batch follows from a seed, an epoch and a number."""
 
 import multiprocessing
-import multiprocessing.resource_tracker
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from ckptkit import torch_private
 from ckptkit.errors import warn
 from ckptkit.libraries import is_instance
 from ckptkit.loop import workers
@@ -131,15 +129,7 @@ class ResumableLoader:
         self._batches.generator = torch.Generator(torch.get_default_device())
         if hasattr(self._loader.dataset, "set_epoch"):
             self._loader.dataset.set_epoch(self._position.epoch)
-        if not self._loader.num_workers:
-            return iter(self._batches)
-        if self._batches.multiprocessing_context.get_start_method() == "spawn" and sys.platform != "win32":
-            multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signals
-        with workers.held_back():
-            batches = iter(self._batches)
-        for worker in torch_private.loader_workers(batches):
-            workers.keep_terminable(worker)
-        return batches
+        return iter(self._batches)
 
 
 class _Order:

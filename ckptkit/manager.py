@@ -1,5 +1,6 @@
 """CheckpointManager: a run directory's public face. It checks arguments, and calls into the packages below."""
 
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -18,10 +19,11 @@ from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import CheckpointError, abbreviate, warn
 from ckptkit.holdings import Holdings
-from ckptkit.loop.drill import DrillLoop
+from ckptkit.loop.drill import DrilledJob
+from ckptkit.loop.ending import Ending
+from ckptkit.loop.job import Body, Collaborators, Job, Settings
 from ckptkit.loop.schedule import Clock, Deadline, Interval, Schedule
-from ckptkit.loop.slips import BetweenLoops
-from ckptkit.loop.steps import Body, Loop, LoopSettings, Steps
+from ckptkit.loop.steps import Steps
 from ckptkit.mirror.link import MirrorLink
 from ckptkit.mirror.place import AS_THE_MANAGER, Mirror
 from ckptkit.ranks import Ranks
@@ -30,6 +32,7 @@ from ckptkit.restore.protocol import Options
 from ckptkit.restore.restorer import Restorer
 from ckptkit.restore.wanted import Which
 from ckptkit.saving.arguments import as_metrics
+from ckptkit.saving.background import Background
 from ckptkit.saving.extras import WriteExtras
 from ckptkit.saving.saver import Saver
 from ckptkit.state.capture import check_state
@@ -91,11 +94,13 @@ class CheckpointManager:
         self._restorer = (
             Restorer(self._access, find) if self._sandbox is None else DrillRestorer(self._access, find, run, second)
         )
-        self._slips = BetweenLoops(weights)
+        restore = partial(_restore_for_job, self._saver.background, self._restorer)
+        self._collaborators = Collaborators(ranks, self._access.holdings, self._saver, self._saver, restore)
         self._clock: Clock = time.monotonic
         # Weakly, so that leaving the `for` statement ends the loop and puts the signal handlers back.
         self._steps: Callable[[], Steps | None] = lambda: None
-        self._loop: Callable[[], Loop | None] = lambda: None
+        self._job: Callable[[], Job | None] = lambda: None
+        self._ending: Ending | None = None
 
     def save(
         self,
@@ -133,28 +138,27 @@ class CheckpointManager:
     ) -> Iterator[int]:
         """Restore, then yield the steps that remain of 1 to `total`, saving each after its body has run if it is due.
 
-        SIGTERM, SIGUSR1, SIGHUP or Ctrl-C lets the step finish, saves it and raises `Preempted`.
+        SIGTERM, SIGUSR1, SIGUSR2, SIGHUP or Ctrl-C lets the step finish, saves it and raises `Preempted`.
         every: a number of steps, a timedelta, or "auto" to spend about 1% of the time. The last step is always saved.
         background: whether the saves before the last are `save_async`.
         until: a datetime, or a timedelta from now. The loop saves and raises `Preempted` early enough to be safe then.
         """
 
-        def restore(state: MutableMapping[str, Any], checkpoint: Checkpoint | None) -> Checkpoint | None:
-            with self._saver.background.turn():
-                return self._restorer.restore(state, checkpoint, Options(advice=_ADVICE_IN_STEPS))
-
-        def on_start(loop: Loop) -> None:
+        def on_start() -> None:
             if (unfinished := self._steps()) is not None:
                 unfinished.close()
-            self._steps, self._loop = reference, weakref.ref(loop)
+            if self._ending is not None:
+                self._ending.forget()
+            self._steps, self._job, self._ending = reference, weakref.ref(job), job.ending
 
         check_state(state)
         clock, total = self._clock, whole_number(total, "total", 0)
-        settings = LoopSettings(total, Schedule(every, clock), Deadline(until, clock), background, clock)
-        new_loop: Callable[..., Loop] = Loop
+        settings = Settings(total, Schedule(every, clock), Deadline(until, clock), background, clock)
+        new_job: Callable[..., Job] = Job
         if self._sandbox is not None and isinstance(restorer := self._restorer, DrillRestorer):
-            new_loop = partial(DrillLoop, self._sandbox, lambda: restorer.longest_restore)
-        iterator = Steps(new_loop(state, settings, self._access, self._saver, restore, self._slips), on_start)
+            new_job = partial(DrilledJob, self._sandbox, lambda: restorer.longest_restore)
+        job = new_job(state, settings, self._collaborators)
+        iterator = Steps(job, on_start)
         reference = weakref.ref(iterator)
         return iterator
 
@@ -182,17 +186,15 @@ class CheckpointManager:
         rng: also restore the global random number generators.
         """
         check_state(state)
-        loop = self._loop()
-        self._slips.note_restore()
+        job = self._job()
         with self._saver.background.turn():
-            if loop is None or loop.body is None:
+            if job is None or job.body is None:
                 return self._restorer.restore(state, step, Options(strict, rng))
             # In the body of a loop, only a restore into its own weights rolls it back.
-            is_roll_back = self._access.holdings.has_weights_of(loop.state, state)
-            options = Options(strict, rng and is_roll_back)
-            checkpoint = self._restorer.restore(state, step, options, is_aside=not is_roll_back)
+            is_roll_back = self._access.holdings.has_weights_of(job.state, state)
+            checkpoint = self._restorer.restore(state, step, Options(strict, rng and is_roll_back))
         if is_roll_back and checkpoint is not None:
-            loop.body.rolled_back_to = checkpoint.step
+            job.roll_back(checkpoint.step)
         return checkpoint
 
     def load(
@@ -233,19 +235,19 @@ class CheckpointManager:
 
         In the body of `steps`, pinning the current step also requests its save.
         """
-        loop = self._loop()
-        if loop is not None and loop.body is not None and not isinstance(step, Checkpoint) and step == loop.step:
+        job = self._job()
+        if job is not None and job.body is not None and not isinstance(step, Checkpoint) and step == job.step:
             self.request_save()
-            loop.body.pins = True
+            job.body.pins = True
             return
         if self._sandbox is None:
             pinning.pin(self._access, self._records(), step)
 
     def unpin(self, step: int | Checkpoint) -> None:
         """Let the rules decide on a checkpoint again, from the next save on."""
-        loop = self._loop()
-        if loop is not None and loop.body is not None and loop.body.pins and step == loop.step:
-            loop.body.pins = False
+        job = self._job()
+        if job is not None and job.body is not None and job.body.pins and step == job.step:
+            job.body.pins = False
             return
         if self._sandbox is None:
             pinning.unpin(self._access, self._records(), step)
@@ -256,22 +258,24 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Wait for the save in flight and for the mirror, and let another process write. The manager can still read."""
-        self._close(waits_for_mirror=True)
+        self._close(sys.exc_info()[1], waits_for_mirror=True)
 
     def __enter__(self) -> "CheckpointManager":
         return self
 
     def __exit__(self, kind: object = None, error: BaseException | None = None, traceback: object = None) -> None:
-        self._close(waits_for_mirror=not isinstance(error, KeyboardInterrupt))
+        self._close(error, waits_for_mirror=not isinstance(error, KeyboardInterrupt))
 
     def __repr__(self) -> str:
         rules = self._access.writer.pruner.rules
         return f"CheckpointManager({self._run.path!r}, keep={rules and list(rules)})"
 
-    def _close(self, *, waits_for_mirror: bool) -> None:
+    def _close(self, error: BaseException | None, *, waits_for_mirror: bool) -> None:
         try:
             if (unfinished := self._steps()) is not None:
                 unfinished.close()
+            if self._ending is not None:
+                self._ending.conclude(error)
         finally:
             self._saver.close(waits_for_mirror=waits_for_mirror)
 
@@ -283,10 +287,17 @@ class CheckpointManager:
         return mirror.both(must_answer=not self._access.writer.has_saved).in_order()
 
     def _body(self, otherwise: str) -> Body:
-        loop = self._loop()
-        if loop is None or loop.body is None:
+        job = self._job()
+        if job is None or job.body is None:
             raise CheckpointError(otherwise)
-        return loop.body
+        return job.body
+
+
+def _restore_for_job(
+    background: Background, restorer: Restorer, state: MutableMapping[str, Any], checkpoint: Checkpoint | None
+) -> Checkpoint | None:
+    with background.turn():
+        return restorer.restore(state, checkpoint, Options(advice=_ADVICE_IN_STEPS))
 
 
 def _locate(path: PathLike, **options: Any) -> tuple[Storage, str]:

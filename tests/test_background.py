@@ -195,8 +195,8 @@ def test_a_bar_shows_for_long_work_on_a_terminal_only(run, monkeypatch, capsys):
         monkeypatch.setattr(progress, "QUIET_SECONDS", quiet_seconds)
         monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
         manager = CheckpointManager(run, **options)
-        manager.restore(marked(0))
-        manager.save(1, marked(1))
+        manager.restore(state := marked(0))
+        manager.save(1, state)
         return capsys.readouterr().err
 
     monkeypatch.setenv("TERM", "xterm")

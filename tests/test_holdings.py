@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ckptkit
-from ckptkit import CheckpointManager, CheckpointWarning, PerRank, StateMismatchError
+from ckptkit import CheckpointManager, CheckpointWarning, DirectoryInUseError, PerRank, StateMismatchError
 from tests.support import step_dirs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which were not restored:ckptkit.CheckpointWarning")
@@ -43,12 +43,98 @@ def trained(run, entry):
     return CheckpointManager(run)
 
 
-@pytest.mark.parametrize(("step", "total", "expected"), [(None, 8, "step-00000008"), (2, 3, "step-00000003-r1")])
-def test_after_reading_the_config_the_loop_restores_the_same_checkpoint(trained, run, entry, step, total, expected):
+@pytest.mark.parametrize("step", [None, 2])
+def test_after_reading_the_config_the_loop_restores_the_newest(trained, run, entry, step):
     state = {"config": {}}
     trained.restore(state, step)
     state |= {entry: (model := counter()), "tokens": 0}
-    assert train(trained, state, model, total) == total and state["tokens"] == 7 and expected in step_dirs(run)
+    assert train(trained, state, model, 8) == 8 and state["tokens"] == 7 and step_dirs(run)[-1] == "step-00000008"
+
+
+class Agent:
+    """Weights that lie inside an object, where nothing marks them as weights."""
+
+    def __init__(self):
+        self.weight = counter().weight
+
+    def state_dict(self):
+        return {"weight": self.weight.data}
+
+    def load_state_dict(self, state):
+        self.weight.data.copy_(state["weight"])
+
+
+@pytest.mark.parametrize("new", [counter, Agent])
+@pytest.mark.parametrize("rest", [{}, {"tokens": 0}])
+def test_a_new_student_never_follows_the_restore_of_a_teacher(run, entry, new, rest):
+    with CheckpointManager(run) as manager:
+        train(manager, {entry: (model := new()), "tokens": 0}, model, 10)
+    with CheckpointManager(run) as manager:
+        manager.restore({entry: (teacher := new()), **rest}, 6)
+        with pytest.raises(DirectoryInUseError, match="reached step 10"):
+            manager.save(7, {entry: new(), "tokens": 0})
+        seen = []
+        assert train(manager, {entry: (student := new()), "tokens": 0}, student, 11, seen.append) == 11
+    assert seen == [11] and teacher.weight == 6 and step_dirs(run) == [f"step-{step:08d}" for step in (8, 10, 11)]
+
+
+def test_a_teacher_in_the_students_state_does_not_roll_it_back(manager, run):
+    state = {"student": counter(), "teacher": counter()}
+    train(manager, state, state["student"], 6)
+    state = {"student": counter(), "teacher": counter()}
+    manager.restore({"teacher": state["teacher"]}, 2)
+    seen = []
+    assert train(manager, state, state["student"], 7, seen.append) == 7 and seen == [7]
+
+
+def test_a_new_module_beside_restored_ones_keeps_their_roll_back(trained, run, entry):
+    trained.restore({entry: (model := counter())}, 2)
+    with pytest.warns(CheckpointWarning, match=r"state\['head'\] stays"):
+        assert train(trained, {entry: model, "head": counter()}, model, 3) == 3
+    assert "step-00000003-r1" in step_dirs(run)
+
+
+def test_a_loop_that_replaces_its_tensors_still_goes_on_from_its_roll_back(manager, run):
+    state, seen = {"model": {"w": torch.zeros(1)}}, []
+    for step in manager.steps(state, 6, every=2):
+        seen.append(step)
+        state["model"] = {"w": state["model"]["w"] + 1}
+        if len(seen) == 5:
+            manager.restore(state, 2)
+    assert manager.load()["model"]["w"] == 6 and step_dirs(run)[-1] == "step-00000006-r1"
+
+
+class Fragile(Agent):
+    fails = False
+
+    def load_state_dict(self, state):
+        if self.fails:
+            raise MemoryError
+        super().load_state_dict(state)
+
+
+def test_objects_that_a_restore_left_halfway_are_refused_until_they_are_restored(manager, entry):
+    def new():
+        return {entry: counter(), "agent": Fragile(), "config": {"width": 1}}
+
+    def refuses(state):
+        with pytest.raises(ckptkit.CheckpointError, match="mixed state in"):
+            manager.save(2, state)
+
+    manager.save(1, state := new())
+    state["agent"].fails = True
+    with pytest.raises(StateMismatchError, match="partly restored"):
+        manager.restore(state)
+    for other in ({"config": {}}, new()):
+        manager.restore(other)
+        refuses(state)
+    refuses({"renamed": nn.DataParallel(state[entry])})
+    refuses({entry: state[entry].state_dict()})
+    manager.restore({entry: state[entry]})
+    refuses(state)
+    manager.save(1, other)
+    state["agent"].fails = False
+    assert train(manager, state, state[entry], 2) == 1, "a loop restores them first"
 
 
 def test_a_notebook_that_builds_its_model_again_gets_the_run_back(manager, entry):
@@ -127,12 +213,6 @@ def test_a_copy_for_evaluation_in_a_loop_of_ones_own_is_no_roll_back(manager, ru
     assert step_dirs(run) == ["step-00000001", "step-00000002", "step-00000003"]
 
 
-def test_a_save_of_weights_that_the_restore_passed_over_warns(trained, entry):
-    trained.restore({"config": {}})
-    with pytest.warns(CheckpointWarning, match=rf"passed over state\['{entry}'\]"):
-        trained.save(7, {entry: counter(), "config": {}})
-
-
 def test_steps_names_a_way_forward_that_exists(trained, entry):
     state = {entry: (model := counter()), "new": nn.Linear(1, 1)}
     with pytest.raises(StateMismatchError, match=r"call restore\(state, strict=False\) before steps"):
@@ -164,43 +244,38 @@ def test_a_roll_back_may_leave_the_data_where_it_is(manager, run):
     assert manager.load()["batches"] == 9 and step_dirs(run)[-1] == "step-00000006-r1"
 
 
-def test_weights_that_are_overwritten_between_two_loops_warn(manager, entry):
+def test_weights_that_are_changed_between_two_loops_go_on_as_they_are(manager, entry):
     state = {entry: (model := counter())}
     assert [train(manager, state, model, total) for total in (2, 4)] == [2, 4]
-    model.load_state_dict(counter().state_dict())
-    with pytest.warns(CheckpointWarning, match="changed since steps.. saved step 4"):
-        assert train(manager, state, model, 6) == 2
-    manager.restore(state)
     model.weight.data += 100
-    assert train(manager, state, model, 7) == 103
+    assert train(manager, state, model, 6) == 106
 
 
-def test_a_second_loop_on_weights_that_were_never_saved_warns(manager):
-    state = {"model": counter()}
-    for step in manager.steps(state, 20):
-        if step == 10:
-            break
-    with pytest.warns(CheckpointWarning, match="left in step 10 before any save"):
-        train(manager, state, state["model"], 2)
-
-
-def test_a_rebuilt_model_with_the_old_optimizer_warns(manager):
+def test_a_rebuilt_model_with_the_old_optimizer_is_refused_and_a_second_stage_is_not(manager):
     state = {"model": (model := counter()), "optimizer": torch.optim.SGD(model.parameters())}
+    for _ in manager.steps(state, 9):
+        break
+    with pytest.raises(StateMismatchError, match="belongs to an earlier model"):
+        train(manager, state | {"model": counter()}, model, 4)
+    state |= {"head": counter(), "masters": torch.optim.SGD([nn.Parameter(torch.zeros(1))])}
+    model.requires_grad_(False)
+    assert [train(manager, state, model, total) for total in (2, 4)] == [2, 4]
+
+
+def test_after_its_directory_was_deleted_a_new_model_starts_afresh_and_a_trained_one_raises(manager, run):
+    state = {"model": (model := counter())}
     train(manager, state, model, 2)
-    state["model"] = model = counter()
-    with pytest.warns(CheckpointWarning, match="belongs to an earlier model"):
-        train(manager, state, model, 4)
-
-
-def test_a_directory_that_was_deleted_names_the_way_to_start_afresh(manager, run):
-    train(manager, {"model": (model := counter())}, model, 2)
+    for _ in manager.steps(state, 9):
+        break
     shutil.rmtree(run)
     with pytest.raises(ckptkit.NoCheckpointError, match="make a new manager"):
-        train(manager, {"model": (model := counter())}, model, 2)
+        train(manager, state, model, 4)
+    state["model"] = counter()
+    assert train(manager, state, state["model"], 1) == 1
 
 
 @pytest.mark.parametrize("name", ["optimizer", "scheduler", "scaler", "data"])
-def test_a_state_dict_that_is_never_renewed_warns(tmp_path, name):
+def test_a_state_dict_that_is_never_renewed_is_refused_unless_it_is_a_snapshot(tmp_path, name):
     optimizer = torch.optim.SGD((model := counter()).parameters())
     live = {
         "optimizer": optimizer,
@@ -209,7 +284,9 @@ def test_a_state_dict_that_is_never_renewed_warns(tmp_path, name):
         "data": ckptkit.ResumableLoader(torch.utils.data.DataLoader(range(4))),
     }[name]
     state = {"model": model.state_dict(), name: live.state_dict()}
-    with pytest.warns(CheckpointWarning, match=rf"^state\['{name}'\]: a state_dict.. is a copy") as caught:
+    with pytest.raises(ckptkit.UnsupportedStateError, match=rf"^state\['{name}'\]: a state_dict.. is a copy"):
         train(CheckpointManager(tmp_path / "stale"), state, model, 4)
-    assert len(caught) == 1
+    assert step_dirs(tmp_path / "stale") == []
     train(CheckpointManager(tmp_path / "renewed"), state, model, 4, lambda _: state.update({name: live.state_dict()}))
+    train(CheckpointManager(tmp_path / "snapshot"), state | {"live": live}, model, 4)
+    assert step_dirs(tmp_path / "renewed") == step_dirs(tmp_path / "snapshot") == ["step-00000002", "step-00000004"]

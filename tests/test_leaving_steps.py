@@ -1,9 +1,8 @@
-"""Leaving `steps` early, signals that no step takes up, and saves between micro-batches."""
+"""Leaving `steps` early, signals that no step takes up, and a disk that is too small."""
 
 import io
 import signal
 import time
-import warnings
 
 import pytest
 import torch
@@ -61,7 +60,7 @@ def test_a_signal_that_a_break_overtakes_goes_to_the_earlier_handler(manager, he
         time.sleep(0)  # Python handles a signal at the next call
     with pytest.raises(Preempted):
         count(manager, 9, lambda step: signal.raise_signal(signal.SIGTERM))
-    assert heard == [signal.SIGTERM], "one that a step took up is answered"
+    assert heard == [signal.SIGTERM] * 2, "one that a step took up is heard once, after the save"
 
 
 @pytest.mark.parametrize("end", ["closed", "collected"])
@@ -109,79 +108,6 @@ def test_a_hangup_saves_unless_the_program_has_other_plans_for_it(manager, handl
     finally:
         signal.signal(signal.SIGHUP, earlier)
     assert steps_of(manager) == saved
-
-
-def backward(model, scale=1.0):
-    (model(torch.randn(2, 4)).square().mean() * scale).backward()
-
-
-def accumulating(step, model, optimizer, **others):
-    backward(model)
-    if step % 4 == 0:
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def accumulating_into_zeros(step, model, optimizer, **others):
-    backward(model)
-    if step % 4 == 0:
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
-
-
-def zeroing_late(step, model, optimizer, **others):
-    if step % 3:  # every third step only evaluates
-        optimizer.zero_grad()
-        backward(model)
-        optimizer.step()
-
-
-def skipping_overflows(step, model, optimizer, scaler, **others):
-    optimizer.zero_grad()
-    scaler.scale(model(torch.randn(2, 4)).sum() * (1e38 if step % 2 == 0 else 1)).backward()
-    scaler.step(optimizer)
-    scaler.update()
-
-
-def accumulating_out_of_phase(step, model, optimizer, **others):
-    for number in range(2):
-        model(torch.randn(2, 4)).sum().backward()
-        if number == 0:
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-def a_gan_in_one_step(step, **state):
-    for turn in (0, 1):
-        a_gan_by_turns(turn, **state)
-
-
-def a_gan_by_turns(step, model, optimizer, critic, critics_optimizer, **others):
-    stepping = optimizer if step % 2 else critics_optimizer
-    stepping.zero_grad()
-    critic(model(torch.randn(2, 4))).sum().backward()
-    stepping.step()
-
-
-@pytest.mark.parametrize(
-    ("body", "every", "warns"),
-    [
-        *((accumulating, 6, True), (accumulating_into_zeros, 6, True), (accumulating, 4, False)),
-        *((zeroing_late, 1, False), (skipping_overflows, 1, False), (a_gan_by_turns, 1, False)),
-        *((accumulating_out_of_phase, 6, True), (a_gan_in_one_step, 1, False)),
-    ],
-)
-def test_a_save_between_micro_batches_warns_and_other_loops_are_silent(manager, body, every, warns):
-    state = {"model": nn.Linear(4, 1), "critic": nn.Linear(1, 1), "scaler": torch.amp.GradScaler("cpu")}
-    state["optimizer"], state["critics_optimizer"] = (
-        torch.optim.SGD(state[name].parameters()) for name in ("model", "critic")
-    )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for step in manager.steps(state, 12, every=every):
-            body(step, **state)
-    expected = ["step 6 is saved while gradients wait for state['optimizer']"] * warns
-    assert [str(each.message).partition(",")[0] for each in caught] == expected
 
 
 def test_a_disk_that_holds_just_the_kept_checkpoints_warns_first_and_has_a_way_out(small_disk):

@@ -19,7 +19,7 @@ from tests.ranks import on_ranks
 from tests.support import damage, step_dirs, steps_of
 from tests.test_background import hold_writes, no_space
 
-SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT]
 
 
 def count(manager, total, body=lambda step: None, every=10, state=None, **options):

@@ -1,1 +1,1 @@
-"""The training loop behind `CheckpointManager.steps`: when to save, and when to stop."""
+"""The job behind every training loop: when to save, and when to stop."""

@@ -39,8 +39,9 @@ class Schedule:
         self._counted_from = math.inf
         self._announced = math.inf
 
-    def has(self, step: int) -> bool:
-        return self._steps != 0 and step % self._steps == 0
+    def falls_between(self, before: int, step: int) -> bool:
+        """Whether a save by steps is due after `before`, up to and including `step`."""
+        return self._steps != 0 and step // self._steps > before // self._steps
 
     def saves_between(self, step: int, total: int) -> float:
         """How many saves follow `step`, the last step's included. Infinite if they go by time."""
@@ -81,7 +82,7 @@ class Deadline:
         self._clock, self._step_began = clock, clock()
         self._end = math.inf if span is None else clock() + span.total_seconds()
         self._halfway = (clock() + self._end) / 2
-        self._longest_step = 0.0
+        self._longest_step = self._last_step = 0.0
         self._is_first_step = True
 
     @property
@@ -94,15 +95,16 @@ class Deadline:
     def begin_step(self) -> None:
         self._step_began = self._clock()
 
+    def end_step(self) -> None:
+        self._last_step = self._clock() - self._step_began
+        # The longest, since some steps also evaluate. Only not the first, which may compile.
+        self._longest_step = 0.0 if self._is_first_step else max(self._longest_step, self._last_step)
+        self._is_first_step = False
+
     def is_near(self, steps_to_come: int, seconds_to_save: float) -> bool:
         """After a step: whether so many more steps, and then the last save, might not fit."""
-        seconds = self._clock() - self._step_began
-        # The longest, since some steps also evaluate. Only not the first, which may compile.
-        self._longest_step = self._longest_step if self._is_first_step else max(self._longest_step, seconds)
-        self._is_first_step = False
-        return self.seconds_left() <= _SAFETY_FACTOR * (
-            steps_to_come * max(self._longest_step, seconds) + seconds_to_save
-        )
+        seconds_per_step = max(self._longest_step, self._last_step)
+        return self.seconds_left() <= _SAFETY_FACTOR * (steps_to_come * seconds_per_step + seconds_to_save)
 
     def passes_halfway(self) -> bool:
         """Whether half of the time has gone. It says so only once."""

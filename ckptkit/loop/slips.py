@@ -1,20 +1,15 @@
-"""Slips in a script or a notebook that `steps` warns of. Each would make the run differ from what its steps say."""
+"""Slips in a script that are certain to spoil its run, and that a loop therefore refuses."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 from torch.optim import Optimizer
 
-from ckptkit import torch_private
-from ckptkit.catalog.records import Checkpoint
-from ckptkit.errors import abbreviate
-from ckptkit.state.identity import Identity, weights_names
-from ckptkit.state.walk import leaves, show
-from ckptkit.tensors import fingerprints
-from ckptkit.tensors.memory import has_plain_storage
-from ckptkit.tensors.sharded import is_dtensor
+from ckptkit.errors import StateMismatchError, UnsupportedStateError, abbreviate
+from ckptkit.state.loaders import present_state
+from ckptkit.state.walk import is_stateful, leaves, show
 
 State = Mapping[str, Any]
 
@@ -22,10 +17,9 @@ _KEYS_OF_STATE_DICTS = (
     {"state", "param_groups"},
     {"last_epoch", "_last_lr"},
     {"scale", "_growth_tracker"},
-    {"seed", "epoch", "batches"},
+    {"seed", "epoch", "batch", "batches"},
 )
-"""Of an optimizer, a scheduler, a scaler and a ResumableLoader. A module's shares the module's memory, and works."""
-_SAMPLED_PARAMETERS = 16
+"""Keys that mark a `state_dict()` that goes stale. A module's does not, since it shares the module's memory."""
 
 
 class StateDictCopies:
@@ -33,96 +27,47 @@ class StateDictCopies:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._copies = {
-            name: (value, dict(value))
-            for name, value in state.items()
-            if type(value) is dict and any(keys <= value.keys() for keys in _KEYS_OF_STATE_DICTS)
-        }
+        copies = {name: value for name, value in state.items() if _kind_of(value)}
+        # Beside a live object of its kind, a copy is a snapshot that the script keeps on purpose.
+        objects = [leaf for _, leaf in leaves(state) if is_stateful(leaf) and not isinstance(leaf, nn.Module)]
+        live_kinds = [_kind_of(present_state(each)) for each in objects] if copies else []
+        self._copies = {name: (each, dict(each)) for name, each in copies.items() if _kind_of(each) not in live_kinds}
 
-    def never_renewed(self) -> str | None:
-        """A warning at the first save, unless the script has replaced or updated each of them."""
+    def refuse_stale(self) -> None:
+        """Before a loop's first save: raise unless the script has replaced or updated each copy."""
         copies, self._copies = self._copies, {}
         stale = [
             show((name,))
             for name, (value, items) in copies.items()
             if self._state.get(name) is value and all(value.get(key) is item for key, item in items.items())
         ]
-        return (
-            f"{abbreviate(stale)}: a state_dict() is a copy, so it is saved as it was before the loop, and a restore "
-            "does not reach its object. Put the object itself in the state."
-            if stale
-            else None
-        )
+        if stale:
+            raise UnsupportedStateError(
+                f"{abbreviate(stale)}: a state_dict() is a copy, so it would be saved as it was before the loop, and a "
+                "restore would not reach its object. Put the object itself in the state."
+            )
 
 
-class BetweenLoops:
-    """How a manager's last loop left its objects, to compare with what the next loop is given."""
+class KnownOptimizers:
+    """The optimizers that had parameters of their state's modules when one of a manager's loops began."""
 
-    def __init__(self, weights_entry: str | None) -> None:
-        self._weights_entry = weights_entry
-        self._step, self._is_saved = 0, False
-        self._weights: list[Identity] = []
-        self._optimizers: list[Identity] = []
-        self._digests: dict[str, str] = {}
+    def __init__(self) -> None:
+        self._known: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
-    def note_end(self, state: State, step: int, *, is_saved: bool) -> None:
-        self._step, self._is_saved = step, is_saved
-        self._weights = [Identity(state[name]) for name in weights_names(state, self._weights_entry)]
-        own = {id(each) for each in _parameters(state)}
-        self._optimizers = [Identity(each) for _, each in _optimizers(state) if own & _trained_by(each)]
-        self._digests = self._sample(state) if is_saved else {}
-
-    def note_restore(self) -> None:
-        self._digests = {}
-
-    def changed_weights(self, state: State, checkpoint: Checkpoint | None) -> str | None:
-        """A warning if the loop goes on from the last one's end, with weights that were changed in place since."""
-        before, self._digests = self._digests, {}
-        if not (before and checkpoint and checkpoint.step == self._step):
-            return None
-        if all(before.get(name, digest) == digest for name, digest in self._sample(state).items()):
-            return None
-        return (
-            f"the weights were changed since steps() saved step {self._step}, and it goes on with them as they are. To "
-            "go on with the trained ones, call restore(state) first."
-        )
-
-    def unsaved_training(self, state: State) -> str | None:
-        """A warning if a loop starts at step 1 with the weights that the last one trained and left without a save."""
-        is_same = any(each.is_found_in(value) for each in self._weights for value in state.values())
-        if self._is_saved or self._step < 2 or not is_same:
-            return None
-        return (
-            f"an earlier steps() was left in step {self._step} before any save, so this one starts at step 1 with "
-            "weights that are already trained. Build them anew, or end a loop with request_stop(), which saves."
-        )
-
-    def stale_optimizer(self, state: State) -> str | None:
-        """A warning if an optimizer trained the last loop's modules, and has no parameter of this one's."""
-        known = [pair for pair in _optimizers(state) if any(each.is_found_in(pair[1]) for each in self._optimizers)]
-        own = {id(each) for each in _parameters(state)} if known else set()
-        if not (stale := [where for where, each in known if own and not own & _trained_by(each)]):
-            return None
-        return f"{abbreviate(stale)} still belongs to an earlier model, and will not train this one: build it anew too."
-
-    def _sample(self, state: State) -> dict[str, str]:
-        """Digests of some parameters, by their identity, which is the same whatever wraps them."""
-        found = _parameters({name: state[name] for name in weights_names(state, self._weights_entry)})
-        local = {
-            str(id(each)): torch_private.local_tensor(each) if is_dtensor(each) else each.detach()
-            for each in found[:: len(found) // _SAMPLED_PARAMETERS + 1]
-        }
-        return fingerprints.sampled({name: each for name, each in local.items() if has_plain_storage(each)})
+    def refuse_stale(self, state: State) -> None:
+        """Raise if such an optimizer has none of this state's parameters, as when only the model was built again."""
+        found = list(leaves(state))
+        own = {id(each) for _, leaf in found if isinstance(leaf, nn.Module) for each in leaf.parameters()}
+        for path, optimizer in found if own else ():
+            if not isinstance(optimizer, Optimizer):
+                continue
+            if any(id(each) in own for group in optimizer.param_groups for each in group["params"]):
+                self._known[id(optimizer)] = optimizer
+            elif id(optimizer) in self._known:
+                raise StateMismatchError(
+                    f"{show(path)} still belongs to an earlier model, and would not train this one: build it anew too"
+                )
 
 
-def _parameters(state: State) -> list[Tensor]:
-    modules = (leaf for _, leaf in leaves(state) if isinstance(leaf, nn.Module))
-    return [each for module in modules for each in module.parameters() if each.requires_grad and not is_lazy(each)]
-
-
-def _optimizers(state: State) -> list[tuple[str, Optimizer]]:
-    return [(show(path), leaf) for path, leaf in leaves(state) if isinstance(leaf, Optimizer)]
-
-
-def _trained_by(optimizer: Optimizer) -> set[int]:
-    return {id(each) for group in optimizer.param_groups for each in group["params"]}
+def _kind_of(value: Any) -> set[str] | None:
+    return next((keys for keys in _KEYS_OF_STATE_DICTS if type(value) is dict and keys <= value.keys()), None)

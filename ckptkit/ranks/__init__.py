@@ -3,7 +3,8 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from ckptkit.ranks.collective import Collective, FollowerCollective, LeaderColle
 from ckptkit.ranks.lockstep import Lockstep, StoreLockstep
 from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.ranks.messages import message
+from ckptkit.ranks.pulse import Pulse
 
 __all__ = ["Collective", "Ranks", "message", "open_collective"]
 
@@ -32,6 +34,7 @@ class Ranks:
         self._group = group
         self._mailbox: Mailbox | None = None
         self._mailbox_group: Callable[[], Any] = lambda: None
+        self._pulse: Pulse | None = None
 
     @property
     def has_group(self) -> bool:
@@ -51,7 +54,7 @@ class Ranks:
                 Mailbox(torch_private.store_of(group), self.timeout),
                 weakref.ref(group),
             )
-        return open_collective(self._mailbox, name, dist.get_rank(group), members, self.timeout)
+        return open_collective(self._mailbox, name, dist.get_rank(group), members, self.timeout, self._pulse)
 
     def new_mailbox(self) -> Mailbox:
         """A mailbox for another thread.
@@ -61,15 +64,28 @@ class Ranks:
         assert self._mailbox is not None
         return Mailbox(self._mailbox.origin, self.timeout)
 
-    def lockstep(self, call: Collective, nonce: str) -> Lockstep:
-        """The exchange of news between steps, for the ranks of a call that gave them all this nonce."""
+    @contextmanager
+    def lockstep(self, call: Collective, nonce: str, is_hurried: Callable[[], bool]) -> Iterator[Lockstep]:
+        """The exchange of news between steps, for the ranks of a call that gave them all this nonce.
+
+        Within the block, once `is_hurried` says so, no wait outlasts another rank's death by more than seconds.
+        """
         if call.size == 1 or self._mailbox is None:
-            return Lockstep()
-        return StoreLockstep(self._mailbox, nonce, call.rank, call.members, self.timeout)
+            yield Lockstep()
+            return
+        pulse = self._pulse = Pulse(self._mailbox, nonce, call.rank, is_hurried)
+        try:
+            with closing(StoreLockstep(self._mailbox, nonce, call.rank, call.members, self.timeout, pulse)) as lockstep:
+                yield lockstep
+        finally:
+            self._pulse = None
+            pulse.close()
 
 
-def open_collective(mailbox: Mailbox, name: str, rank: int, members: list[int], timeout: float) -> Collective:
-    return (FollowerCollective if rank else LeaderCollective)(mailbox, name, rank, members, timeout)
+def open_collective(
+    mailbox: Mailbox, name: str, rank: int, members: list[int], timeout: float, pulse: Pulse | None = None
+) -> Collective:
+    return (FollowerCollective if rank else LeaderCollective)(mailbox, name, rank, members, timeout, pulse)
 
 
 def _world() -> Any:

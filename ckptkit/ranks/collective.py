@@ -18,6 +18,7 @@ from ckptkit.errors import RankError
 from ckptkit.ranks import failures
 from ckptkit.ranks.failures import Failure
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
+from ckptkit.ranks.pulse import STOPPED, Pulse
 
 _OPEN = "open"
 _LOOKS_PER_TIMEOUT = 8
@@ -89,9 +90,12 @@ class Collective:
 
 
 class _StoreCollective(Collective):
-    def __init__(self, mailbox: Mailbox, name: str, rank: int, members: Sequence[int], timeout: float) -> None:
+    def __init__(
+        self, mailbox: Mailbox, name: str, rank: int, members: Sequence[int], timeout: float, pulse: Pulse | None = None
+    ) -> None:
         super().__init__(rank, members, timeout)
         self._mailbox, self._name, self._timeout = mailbox, name, timeout
+        self._pulse, self._has_lost_a_pulse = pulse, False
         self._nonce: str | None = None
         self._round = 0
         self._has_reported = False
@@ -131,15 +135,23 @@ class _StoreCollective(Collective):
         return f"{self._nonce}/beat/{rank}"
 
     def _wait_for(self, keys: dict[int, str]) -> list[int]:
-        """Wait for each rank's key. Returns the ranks that went a whole timeout without progress."""
+        """Wait for each rank's key. Returns the ranks that went a whole timeout without progress, or have died."""
+
+        def dead() -> list[int]:
+            return self._pulse.stopped(pending) if self._pulse else []
+
         pending, looked = dict(keys), time.monotonic()
         beats, alive_at = dict.fromkeys(keys, 0), dict.fromkeys(keys, looked)
         while pending:
             left = min(alive_at[rank] for rank in pending) + self._timeout - time.monotonic()
-            if self._mailbox.wait(list(pending.values()), min(left, self._timeout / _LOOKS_PER_TIMEOUT)):
+            gives_up = (lambda: bool(dead())) if self._pulse else None
+            if self._mailbox.wait(list(pending.values()), min(left, self._timeout / _LOOKS_PER_TIMEOUT), gives_up):
                 break
             self.progress()
             pending = {rank: key for rank, key in pending.items() if not self._mailbox.has(key)}
+            if silent := dead():
+                self._has_lost_a_pulse = True
+                return silent
             for rank in pending if self._nonce else ():
                 if (beat := self._mailbox.add(self._beat_key(rank), 0)) != beats[rank]:
                     beats[rank], alive_at[rank] = beat, looked  # it was some time after the last look
@@ -149,6 +161,8 @@ class _StoreCollective(Collective):
         return []
 
     def _silence(self, has_joined: bool) -> Failure:
+        if self._has_lost_a_pulse:
+            return Failure(STOPPED)
         if has_joined:
             return Failure(f"made no progress in {self._name}() for {self._timeout:g} s: it has died or hangs")
         in_steps = ", request_save() and request_stop() included" if self._name in ("save", "steps") else ""

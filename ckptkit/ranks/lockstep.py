@@ -8,17 +8,19 @@ to which every rank adds one, and its news in higher bits. A thread does that du
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
 
 from ckptkit.ranks import failures
 from ckptkit.ranks.failures import Failure
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
+from ckptkit.ranks.pulse import STOPPED, Pulse
 
 _FIELD = 1 << 20
 _STOPPING, _FAILED, _DUE = _FIELD, _FIELD**2, _FIELD**3
 _LONGEST_PAUSE = 0.02
+_SECONDS_BEFORE_SUSPICION = 1.0
 
 
 class News(NamedTuple):
@@ -45,18 +47,20 @@ class Lockstep:
     def leave(self) -> None:
         """Tell ranks that go on not to wait for this one."""
 
-    def finish(self) -> None:
-        """Stop the thread that posts, after this rank's last boundary."""
+    def forget_news(self) -> None:
+        """Drop the news that was posted last, since the ranks are about to tell each other in a call."""
 
     def clear(self) -> None:
-        """Delete the last keys from the Store, once every rank has finished."""
+        """Delete the last keys from the Store, once every rank has forgotten its news."""
 
 
 class StoreLockstep(Lockstep):
     delay = 1
 
-    def __init__(self, mailbox: Mailbox, nonce: str, rank: int, members: Sequence[int], timeout: float) -> None:
-        self.is_leader = rank == 0
+    def __init__(
+        self, mailbox: Mailbox, nonce: str, rank: int, members: Sequence[int], timeout: float, pulse: Pulse
+    ) -> None:
+        self.is_leader, self._pulse = rank == 0, pulse
         self._mailbox, self._nonce, self._rank, self._members, self._timeout = mailbox, nonce, rank, members, timeout
         self._boundary = 0
         self._courier = ThreadPoolExecutor(1, "ckptkit-steps")
@@ -77,7 +81,11 @@ class StoreLockstep(Lockstep):
         with suppress(StoreLostError):
             self._mailbox.put({self._key("left", self._boundary + 1): self._members[self._rank]})
 
-    def finish(self) -> None:
+    def forget_news(self) -> None:
+        errand, self._errand = self._errand, None
+        wait([errand] if errand else [])
+
+    def close(self) -> None:
         self._courier.shutdown()
 
     def clear(self) -> None:
@@ -128,8 +136,11 @@ class StoreLockstep(Lockstep):
         return key
 
     def _check_on_others(self, boundary: int, waited: float) -> None:
+        watched = range(1, len(self._members)) if self.is_leader else [0]
         if self._mailbox.has(key := self._key("left", boundary)):
             absent, cause = self._mailbox.get([key]), "left steps() by a break or an error, while other ranks went on"
+        elif waited >= _SECONDS_BEFORE_SUSPICION and (dead := self._pulse.stopped(watched)):
+            absent, cause = [self._members[rank] for rank in dead], STOPPED
         elif waited >= self._timeout:
             ranks = enumerate(self._members)
             absent = [member for rank, member in ranks if not self._mailbox.has(self._key(f"waiting/{rank}", boundary))]

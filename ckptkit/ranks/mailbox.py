@@ -7,7 +7,7 @@ dead after one timeout.
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
@@ -19,6 +19,7 @@ from ckptkit.ranks.messages import dump, parse
 # A request beyond 8 MiB breaks a TCPStore's client for good.
 _MAX_REQUEST = 4 << 20
 _COUNT_BYTES = 2
+_SECONDS_BETWEEN_QUESTIONS = 1.0
 
 
 class StoreLostError(CheckpointError):
@@ -83,8 +84,8 @@ class Mailbox:
             for key in keys:
                 self._client.delete_key(_key(key))
 
-    def wait(self, keys: Sequence[str], seconds: float) -> bool:
-        """Whether they all arrived in time."""
+    def wait(self, keys: Sequence[str], seconds: float, gives_up: Callable[[], bool] | None = None) -> bool:
+        """Whether they all arrived in time, and before `gives_up` said so. That is asked every second."""
         seconds, started = max(seconds, 0.01), time.monotonic()
         finished, failures = threading.Event(), list[RuntimeError]()
 
@@ -99,25 +100,27 @@ class Mailbox:
         with self._reaching_store():
             client = self._waiting_client
             if client is self.origin:  # the training uses it too, so it must not be blocked
-                return self._poll(keys, started + seconds)
-            if threading.current_thread() is not threading.main_thread():
+                return self._poll(keys, started + seconds, gives_up)
+            if gives_up is None and threading.current_thread() is not threading.main_thread():
                 block()
             else:
-                try:  # on another thread, since a wait in C++ is deaf to Ctrl-C
-                    threading.Thread(target=block, name="ckptkit-wait", daemon=True).start()
-                    finished.wait()
-                except BaseException:
-                    del self._waiting_client  # still busy
-                    raise
+                try:
+                    _start_or_run(block)  # on another thread, since a wait in C++ is deaf to Ctrl-C
+                    while not finished.wait(_SECONDS_BETWEEN_QUESTIONS):
+                        if gives_up is not None and gives_up():
+                            return False
+                finally:
+                    if not finished.is_set():
+                        del self._waiting_client  # still busy
             # Each kind of Store reports a timeout in its own way; only a timeout takes that long.
             if failures and time.monotonic() - started < seconds / 2:
                 raise failures[0]
         return not failures
 
-    def _poll(self, keys: Sequence[str], deadline: float) -> bool:
-        pause = 0.0002
+    def _poll(self, keys: Sequence[str], deadline: float, gives_up: Callable[[], bool] | None) -> bool:
+        pause, first_question = 0.0002, time.monotonic() + _SECONDS_BETWEEN_QUESTIONS
         while not self._client.check([_key(key) for key in keys]):
-            if time.monotonic() >= deadline:
+            if (now := time.monotonic()) >= deadline or (now >= first_question and gives_up and gives_up()):
                 return False
             time.sleep(pause := min(2 * pause, 0.02))
         return True
@@ -136,6 +139,13 @@ class Mailbox:
             yield
         except RuntimeError as error:
             raise StoreLostError(str(error)) from error
+
+
+def _start_or_run(work: Callable[[], None]) -> None:
+    try:
+        threading.Thread(target=work, name="ckptkit-wait", daemon=True).start()
+    except RuntimeError:  # the interpreter is shutting down
+        work()
 
 
 def _key(key: str, part: int = 0) -> str:

@@ -19,7 +19,6 @@ from ckptkit.catalog.position import Position
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.collector import collector_paused
 from ckptkit.errors import NoCheckpointError, abbreviate, logger, warn
-from ckptkit.holdings import Origin
 from ckptkit.progress import size_text
 from ckptkit.ranks import Collective
 from ckptkit.ranks.visibility import check_directory_is_shared
@@ -43,11 +42,8 @@ class Restorer:
         self._access, self._locate = access, locate
         self._mirror_run = access.mirror.run if access.mirror else None
 
-    def restore(self, state: State, which: Which, options: Options, *, is_aside: bool = False) -> Checkpoint | None:
-        """Restore the state from one checkpoint, on every rank.
-
-        is_aside: whether the run goes on from where it was, as after reading a teacher in the body of a loop.
-        """
+    def restore(self, state: State, which: Which, options: Options) -> Checkpoint | None:
+        """Restore the state from one checkpoint, on every rank."""
         writer, holdings, started = self._access.writer, self._access.holdings, time.monotonic()
 
         def prepare(attempt: Attempt) -> Prepared:
@@ -70,24 +66,18 @@ class Restorer:
             newest_seen, opens_round = self._look_ahead(listings) if call.is_leader else (None, False)
             if (choice := self._choose(call, wanted, prepare, listings)) is None:
                 writer.move_to(Position(None, None))
-                holdings.note_first_run()
                 return None
             record, prepared = choice.record, choice.contents
             for message in prepared.plan.warnings(prepared.title):
                 warn(message)
             call.agree()
 
-            holdings.note_placeholders(state)
-            starts = settings.starts_by_place(state)
-            was_mixed, holdings.is_mixed = holdings.is_mixed, True
-            prepared.apply()
-            damage = [
-                each
-                for found in call.gather(list(map(str, prepared.source.contents.made_good.values())))
-                for each in found
-            ]
-            call.broadcast(None)
-            holdings.is_mixed = was_mixed and is_aside
+            entries, starts = list(prepared.source.contents.entries), settings.starts_by_place(state)
+            with holdings.restoring(state, entries):
+                prepared.apply()
+                reports = call.gather(list(map(str, prepared.source.contents.made_good.values())))
+                call.broadcast(None)
+            damage = [each for found in reports for each in found]
             base = record
             if record.manifest.left_out:
                 base = replace(
@@ -99,11 +89,9 @@ class Restorer:
             writer.note_verified(record)
         elif damage:
             writer.note_damaged(record, "; ".join(damage))
-        if not is_aside:
-            seen = max(filter(None, [newest_seen, None if wanted.is_elsewhere else record.slot]), default=None)
-            position = Position(base, seen, record.manifest.step, is_verified, wanted.is_elsewhere, opens_round)
-            entries = list(prepared.source.contents.entries)
-            holdings.note(state, Origin(record.checkpoint, entries, set(entries).difference(state), position))
+        seen = max(filter(None, [newest_seen, None if wanted.is_elsewhere else record.slot]), default=None)
+        position = Position(base, seen, record.manifest.step, is_verified, wanted.is_elsewhere, opens_round)
+        holdings.note(state, record.checkpoint, entries, position)
         if call.is_leader:
             size, seconds = size_text(record.checkpoint.size), time.monotonic() - started
             logger.info("restored step %d: %s in %.2f s, from %s", record.manifest.step, size, seconds, prepared.title)

@@ -11,19 +11,18 @@ from ckptkit.access import RunAccess
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import whole_number
 from ckptkit.collector import collector_paused
-from ckptkit.errors import CheckpointError, abbreviate, logger, warn
+from ckptkit.errors import abbreviate, logger, warn
 from ckptkit.progress import Meter, size_text
 from ckptkit.ranks import Collective
 from ckptkit.saving import protocol
 from ckptkit.saving.alone import check_save_without_group
 from ckptkit.saving.arguments import as_metrics
-from ckptkit.saving.background import Background
+from ckptkit.saving.background import Background, make_up_for_failures
 from ckptkit.saving.extras import ExtraFiles, WriteExtras, as_info
 from ckptkit.saving.frozen import FrozenKeeper
 from ckptkit.saving.protocol import Remarks, Save
 from ckptkit.saving.room import Forecast, Outlook, warning_about_room
 from ckptkit.state.capture import capture, check_state
-from ckptkit.state.identity import Identity
 from ckptkit.tensors import host
 from ckptkit.tensors.staging import Staging
 
@@ -49,38 +48,42 @@ class Saver:
         with self.background.turn():
             started, waited = time.monotonic(), self.background.seconds_waited()
             with collector_paused(), self._access.ranks.call("save") as call:
-                save, remarks, weights = self._begin(call, step, state, metrics, weights_only, pin)
+                save, remarks = self._begin(call, step, state, metrics, weights_only, pin)
                 with self._access.meter(call, f"Saving step {save.step}") as meter:
                     saved = protocol.write_and_commit(save, self._access.writer, remarks, meter)
-            return self._end(call, saved, weights, started, waited + time.monotonic() - started)
+            return self._end(call, saved, started, waited + time.monotonic() - started)
 
     def save_async(
         self, step: int, state: State, metrics: State | None, *, weights_only: bool = False, pin: bool = False
     ) -> Future[Checkpoint]:
         def finish() -> Checkpoint:
-            with open_call, meter:
+            with call, meter:
                 saved = protocol.write_and_commit(save, self._access.writer, remarks, meter)
             stall = waited + (copied if is_staged else time.monotonic()) - started
-            return self._end(call, saved, weights, started, stall)
+            return self._end(call, saved, started, stall)
 
         def on_advance() -> None:
             self.background.stop_if_aborted()
             call.progress()
 
-        with self.background.turn():
+        def end_call_unless_begun(*exception: Any) -> None:
+            if self.background.flight is earlier:  # or the other ranks would wait for this one
+                call.__exit__(*exception)
+
+        with self.background.turn(), ExitStack() as stack:
+            call, earlier = self._access.ranks.call("save"), self.background.flight
+            stack.push(end_call_unless_begun)
             started, waited = time.monotonic(), self.background.seconds_waited()
             free_memory = host.free_memory()  # before any rank on this host takes its share
             mirror = self._access.mirror
-            with collector_paused(), mirror.keeper.standing_back() if mirror else nullcontext(), ExitStack() as stack:
-                call = stack.enter_context(self._access.ranks.call("save"))
-                save, remarks, weights = self._begin(call, step, state, metrics, weights_only, pin)
+            with collector_paused(), mirror.keeper.standing_back() if mirror else nullcontext():
+                save, remarks = self._begin(call, step, state, metrics, weights_only, pin)
                 is_staged = self._stage(save, free_memory)
                 meter = (
                     Meter(on_advance=on_advance) if is_staged else self._access.meter(call, f"Saving step {save.step}")
                 )
-                open_call, copied = stack.pop_all(), time.monotonic()
-            title = f"the background save of step {save.step} to {self._access.writer.run.path}"
-            return self.background.start(title, finish, here=not is_staged)
+                copied = time.monotonic()
+            return self.background.start(save.step, self._access.writer.run.path, finish, here=not is_staged)
 
     def preflight(self, step: int, state: State, outlook: Outlook) -> Forecast:
         """Check that a loop's saves will work, before it trains."""
@@ -107,7 +110,7 @@ class Saver:
             forecast.size_to_stage(), forecast.memory_for_this_rank(host.free_memory()), forecast.device
         )
 
-    def catch_up_mirror(self) -> None:
+    def catch_up(self) -> None:
         """For a loop that has no step left: copy what the mirror lacks, as after a job that was killed at its end."""
         if (mirror := self._access.mirror) is None:
             return
@@ -117,9 +120,9 @@ class Saver:
                 self._access.writer.open()
             mirror.catch_up(call)
             call.agree()
-        self.await_mirror()
+        self.await_copies()
 
-    def await_mirror(self, *, newest_only: bool = False, is_late: Callable[[], bool] = bool) -> None:
+    def await_copies(self, *, newest_only: bool = False, is_late: Callable[[], bool] = bool) -> None:
         """On every rank: wait until the mirror has the newest checkpoint, and raise if it can't get it."""
         if (mirror := self._access.mirror) is not None:
             with self._access.ranks.call("steps") as call:
@@ -127,6 +130,12 @@ class Saver:
                 with self._access.meter(call, "Copying to the mirror") as meter:
                     mirror.wait(meter, newest_only=newest_only, is_late=is_late)
                 call.agree()
+
+    def seconds_per_copy(self) -> float:
+        return self._access.mirror.keeper.seconds_per_copy() if self._access.mirror else 0.0
+
+    def record_ending(self, state: str, error: BaseException | None = None) -> None:
+        logger.debug("the job is %s%s", state, f": {error!r}" if error else "")
 
     def close(self, *, waits_for_mirror: bool = True) -> None:
         if not self.background.settle():
@@ -143,7 +152,7 @@ class Saver:
 
     def _begin(
         self, call: Collective, step: int, state: State, metrics: State | None, weights_only: bool, pin: bool
-    ) -> tuple[Save, Remarks, dict[str, Identity]]:
+    ) -> tuple[Save, Remarks]:
         remarks, save = Remarks(as_metrics(metrics), is_pinned=pin), self._plan(call, step, state, weights_only)
         self.last_step_begun = save.step
         if call.is_leader:
@@ -156,7 +165,7 @@ class Saver:
                 remarks = replace(remarks, extras=ExtraFiles(self._extras) if self._extras else None)
             except Exception as error:
                 warn(f"step {save.step} is saved without its extras: {type(error).__name__}: {error}")
-        return save, remarks, self._access.holdings.weights_of(state)
+        return save, remarks
 
     def _plan(self, call: Collective, step: int, state: State, weights_only: bool, *, is_trial: bool = False) -> Save:
         access, entry = self._access, self._access.weights_entry
@@ -165,8 +174,7 @@ class Saver:
         if not self._has_saved:
             access.require_one_mirror(call)
         check_state(state)
-        if access.holdings.is_mixed:
-            raise CheckpointError("the last restore failed part-way and left a mixed state: restore again, then save")
+        access.holdings.refuse_half_restored(state)
         if (weights_only or any(rule.weights_only for rule in access.writer.pruner.given or ())) and entry not in state:
             raise ValueError(
                 f"a weights-only save or rule needs the entry {entry!r}, and the state has "
@@ -174,8 +182,7 @@ class Saver:
             )
         to_save = {name: value for name, value in state.items() if name == entry or not weights_only}
         check_save_without_group(access.ranks, access.writer.run, to_save, is_full=not weights_only)
-        position, warning = access.holdings.before_save(state)
-        if position is not None:
+        if (position := access.holdings.position_of(state)) is not None:
             access.writer.move_to(position)
         captured = capture(state, entry, weights_only=weights_only, alone=call.size == 1)
         if access.mirror is not None:
@@ -185,7 +192,7 @@ class Saver:
         save = protocol.plan_save(
             call, step, captured, access.writer, self._frozen, compare_in_full=in_full, is_trial=is_trial
         )
-        for message in filter(None, [warning, *captured.warnings]):
+        for message in captured.warnings:
             self._warn_once(message)
         return save
 
@@ -207,11 +214,11 @@ class Saver:
             self._warn_once("host memory cannot hold a copy of the state, so saves run in the foreground until it can")
         return copies is not None
 
-    def _end(
-        self, call: Collective, saved: protocol.Saved, weights: dict[str, Identity], started: float, stall: float
-    ) -> Checkpoint:
+    def _end(self, call: Collective, saved: protocol.Saved, started: float, stall: float) -> Checkpoint:
         self._has_saved, checkpoint = True, saved.checkpoint
-        self._access.holdings.note_saved(weights)
+        self._access.holdings.note_saved()
+        if not checkpoint.weights_only:
+            make_up_for_failures(self._access.writer.run.path)
         if self._access.mirror is not None:
             self._access.mirror.catch_up(call, checkpoint)
         if call.is_leader:
