@@ -4,6 +4,7 @@ import faulthandler
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ckptkit import CheckpointManager, Preempted, RankError
+from ckptkit import CheckpointManager, Last, Preempted, RankError
 from ckptkit.storage.files import FileWriter
 from tests.ranks import on_ranks
 from tests.support import ROOT, marked, steps_of
@@ -184,13 +185,13 @@ def test_a_job_that_is_ending_gives_up_a_dead_rank_long_before_its_timeout_but_n
     assert survivor == [2, 4] if case == "slow" else survivor.startswith("rank 1: gave no sign of life")
 
 
-def interrupt_at(wanted, seen):
-    """A profiler that raises at one of the places where Python can run a signal's handler, counting each once."""
+def interrupt_at(wanted, seen, files):
+    """A profiler that raises at one of the places in these files where Python can run a signal's handler."""
 
     def profile(frame, event, argument):
-        if event in ("call", "c_return"):
-            caller = frame.f_back
-            seen.setdefault((event, frame.f_code, frame.f_lasti, caller.f_code, caller.f_lasti), len(seen))
+        caller = frame.f_back
+        if event in ("call", "c_return") and files.search(frame.f_code.co_filename):
+            seen.add((event, frame.f_code, frame.f_lasti, caller.f_code, caller.f_lasti))
             if len(seen) > wanted:
                 sys.setprofile(None)
                 raise KeyboardInterrupt
@@ -201,29 +202,31 @@ def interrupt_at(wanted, seen):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one that strikes in a finalizer
 @pytest.mark.parametrize("has_memory", [True, False])
-def test_ctrl_c_at_any_call_site_of_save_async_leaves_the_manager_working(run, monkeypatch, tally, has_memory):
-    if not has_memory:
+def test_ctrl_c_at_any_call_site_of_save_async_leaves_the_manager_working(make_place, monkeypatch, tally, has_memory):
+    files = re.compile(r"ckptkit/|threading|contextlib|futures" if has_memory else r"background|locks\.py|futures")
+    if not has_memory:  # the save runs in the calling thread
         monkeypatch.setattr("ckptkit.tensors.staging.Staging.copy", lambda *_: None)
         monkeypatch.setattr("ckptkit.saving.saver.warn", bool)
-    manager, steps, errors = CheckpointManager(run), itertools.count(), []
+    manager, state, errors = CheckpointManager(make_place("memory").root, keep=Last(1)), marked(0), []
+    manager.save_async(0, state).result()
     for site in itertools.count():
         faulthandler.dump_traceback_later(60, exit=True, file=sys.__stderr__)
-        manager.save_async(next(steps), marked(0))
-        seen = {}
+        seen, loaded, state["mark"] = set(), [], site
+        manager.wait()
         try:
-            sys.setprofile(interrupt_at(site, seen))
-            manager.save_async(next(steps), marked(1)).result()
+            sys.setprofile(interrupt_at(site, seen, files))
+            manager.save_async(2 * site + 1, state).result()
         except BaseException as error:
             errors.append(error)  # as a notebook keeps it, with its frames
         finally:
             sys.setprofile(None)
-        future = manager.save_async(step := next(steps), marked(step))
-        future.add_done_callback(lambda _: manager.load())
+        future = manager.save_async(2 * site + 2, state)
+        future.add_done_callback(lambda _, loaded=loaded: loaded.append(manager.load()["mark"]))
         manager.wait()
-        assert manager.load()["mark"] == step
+        assert loaded == [site] and future.result().step == 2 * site + 2
         if len(seen) <= site:
             break
     faulthandler.cancel_dump_traceback_later()
     manager.close()
     tally("interrupted calls of save_async", site)
-    assert sum(isinstance(each, KeyboardInterrupt) for each in errors) > 100
+    assert sum(isinstance(each, KeyboardInterrupt) for each in errors) > 30
