@@ -91,7 +91,7 @@ def _exit_without_effects() -> NoReturn:
 def _exit_with_1() -> None:
     """Let the exit take its course, with every handler and every flush, and change the status at its very end."""
     exit_now = os._exit
-    os._exit = lambda status: exit_now(status or 1)  # type: ignore[assignment]  # how multiprocessing's children end
+    os._exit = lambda status: exit_now(status or 1)  # how multiprocessing's children end
     if sys.platform == "win32":
         atexit.register(id, _ExitWhenFreed())  # atexit frees the arguments after its last handler
         return

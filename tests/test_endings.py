@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ckptkit import CheckpointManager, Last, Preempted, RankError
+from ckptkit.saving.background import Background
 from ckptkit.storage.files import FileWriter
 from tests.ranks import on_ranks
 from tests.support import ROOT, marked, steps_of
@@ -230,3 +231,24 @@ def test_ctrl_c_at_any_call_site_of_save_async_leaves_the_manager_working(make_p
     manager.close()
     tally("interrupted calls of save_async", site)
     assert sum(isinstance(each, KeyboardInterrupt) for each in errors) > 30
+
+
+def interrupted_alone(rank, run, victim):
+    """Ctrl-C reaches one rank just before its save's thread starts."""
+
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_code is Background.start.__code__:
+            raise KeyboardInterrupt
+
+    manager = CheckpointManager(run)
+    sys.setprofile(profile if rank == victim else None)
+    with pytest.raises(KeyboardInterrupt if rank == victim else RankError):
+        manager.save_async(1, marked(1)).result()
+    dist.barrier()
+    manager.save(2, marked(2))
+    return steps_of(manager)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_ctrl_c_on_one_rank_fails_that_save_on_the_others_at_once(run, victim):
+    assert on_ranks(2, interrupted_alone, run, victim) == [[2], [2]]

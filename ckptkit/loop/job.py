@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from ckptkit import exit_hooks
 from ckptkit.catalog.records import Checkpoint
@@ -25,6 +25,7 @@ from ckptkit.saving.room import Outlook
 OUT_OF_TIME = 124
 """The exit status at the deadline, as with the `timeout` command."""
 
+T = TypeVar("T")
 State = MutableMapping[str, Any]
 Metrics = Mapping[str, float] | None
 
@@ -150,7 +151,7 @@ class Job:
         elif body is not None:
             self._warn_if_wanted(body)
 
-    def _or_leave(self, work: Callable[..., Any], *arguments: Any) -> Any:
+    def _or_leave(self, work: Callable[..., T], *arguments: Any) -> T:
         try:
             return work(*arguments)
         except BaseException as error:

@@ -31,6 +31,7 @@ class StateDictCopies:
         # Beside a live object of its kind, a copy is a snapshot that the script keeps on purpose.
         objects = [leaf for _, leaf in leaves(state) if is_stateful(leaf) and not isinstance(leaf, nn.Module)]
         live_kinds = [_kind_of(present_state(each)) for each in objects] if copies else []
+        self._copies: dict[str, tuple[Any, dict[str, Any]]]
         self._copies = {name: (each, dict(each)) for name, each in copies.items() if _kind_of(each) not in live_kinds}
 
     def refuse_stale(self) -> None:
