@@ -31,7 +31,6 @@ class StateDictCopies:
         # Beside a live object of its kind, a copy is a snapshot that the script keeps on purpose.
         objects = [leaf for _, leaf in leaves(state) if is_stateful(leaf) and not isinstance(leaf, nn.Module)]
         live_kinds = [_kind_of(present_state(each)) for each in objects] if copies else []
-        self._copies: dict[str, tuple[Any, dict[str, Any]]]
         self._copies = {name: (each, dict(each)) for name, each in copies.items() if _kind_of(each) not in live_kinds}
 
     def refuse_stale(self) -> None:
@@ -40,7 +39,7 @@ class StateDictCopies:
         stale = [
             show((name,))
             for name, (value, items) in copies.items()
-            if self._state.get(name) is value and all(value.get(key) is item for key, item in items.items())
+            if all(value.get(key) is item for key, item in items.items()) and self._state.get(name) is value
         ]
         if stale:
             raise UnsupportedStateError(
