@@ -24,6 +24,7 @@ from ckptkit.errors import (
     StateMismatchError,
     UnsupportedStateError,
 )
+from ckptkit.loop import workers as _workers  # noqa: F401  (a script may start loader workers before its manager)
 
 if _typing.TYPE_CHECKING:
     from ckptkit.audit import verify

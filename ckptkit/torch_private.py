@@ -1,6 +1,6 @@
 """Every private name of torch's that ckptkit uses. A test fails when one of them disappears."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -87,11 +87,6 @@ def is_flat_parameter(parameter: Tensor) -> bool:
 
 def overlaps_with_ddp(zero_optimizer: Any) -> bool:
     return bool(zero_optimizer._overlap_with_ddp)
-
-
-def loader_workers(iterator: Any) -> Iterable[Any]:
-    """The processes behind a DataLoader's iterator."""
-    return iterator._workers  # type: ignore[no-any-return]
 
 
 def defer_as_seed(device_module: Any, action: Callable[[], None]) -> None:

@@ -41,7 +41,7 @@ def saved(run, far, steps, offset=0, **options):
         for step in steps:
             manager.save(step, marked(step + offset), metrics={"loss": abs(step - 3)})
             if far is not None:
-                manager._saver.await_mirror()
+                manager._saver.await_copies()
 
 
 def steps_in(directory):
