@@ -4,6 +4,8 @@ import errno
 import logging
 import math
 import random
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, Last
 from ckptkit.storage.files import FileWriter
-from tests.support import flip_bit, marked, step_dirs, tree_of
+from tests.support import flip_bit, marked, run_python, step_dirs, tree_of
 
 
 def write_files(folder):
@@ -47,6 +49,48 @@ def test_info_beyond_its_limit_is_refused_at_the_start_and_costs_no_later_save(r
     info["log"] = "x" * (1 << 20)
     with pytest.warns(CheckpointWarning, match="saved without its info"):
         assert manager.save(1, {}).info == {}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs limits on memory and processor time")
+def test_info_that_is_too_deep_or_shares_its_children_is_refused_quickly(run):
+    code = """
+        import argparse, dataclasses, resource, sys, time, psutil
+        from ckptkit import CheckpointManager
+
+        Pair = dataclasses.make_dataclass("Pair", ["left", "right"])
+        class Opaque:
+            def __init__(self, inner): self.inner = inner
+            def __repr__(self): return f"<{self.inner!r}>"
+
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (256 << 20),) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 30,) * 2)
+        deep = [lambda x: [x], lambda x: {"a": x}, lambda x: frozenset([x]), lambda x: Pair(x, 0), Opaque]
+        shared = [lambda x: [x, x], lambda x: {"": x, " ": x}, lambda x: Pair(x, x)]
+        shared += [lambda x: argparse.Namespace(a=x, b=x)]
+        for wraps, levels in ((deep, 5000), (shared, 40)):
+            for wrap in wraps:
+                value = ()
+                for _ in range(levels):
+                    value = wrap(value)
+                try:
+                    CheckpointManager(sys.argv[1], info={"value": value})
+                except ValueError as error:
+                    print(str(error).partition(" limit")[0])
+    """
+    assert run_python(code, run).splitlines() == ["info nests deeper than its"] * 5 + ["info is beyond its"] * 4
+
+
+def test_info_may_share_children_refer_to_itself_and_hold_objects(run):
+    @dataclass
+    class Config:
+        sizes: list
+        parent: object = None
+
+    sizes = [1, 2]
+    info = {"a": sizes, "b": sizes, "config": (config := Config(sizes)), (1, 2): {3}}
+    info["all"], config.parent = info, config
+    expected = {"a": [1, 2], "b": [1, 2], "config": str(config), "(1, 2)": "{3}", "all": "..."}
+    assert CheckpointManager(run, info=info).save(1, {}).info == expected
 
 
 @pytest.mark.parametrize("method", ["save", "save_async"])

@@ -1,13 +1,17 @@
 """`info` and `extras`: what a checkpoint records for people and other tools, and no restore reads."""
 
+import dataclasses
 import json
 import math
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from argparse import Namespace
+from collections import UserString
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ckptkit.catalog import extras
@@ -26,25 +30,50 @@ def as_info(info: Mapping[Any, Any] | None) -> dict[str, Any]:
     """A copy as plain JSON. A value that JSON lacks becomes its text."""
     if not isinstance(info, Mapping | None):
         raise TypeError(f"info must be a dict, such as vars(args), not a {type(info).__name__}")
-    room = MAX_INFO_SIZE
-
-    def convert(value: Any, depth: int) -> Any:
-        nonlocal room
-        if isinstance(value, Mapping) and depth < tree.MAX_DEPTH:
-            return {str(key): convert(each, depth + 1) for key, each in value.items()}
-        if isinstance(value, Sequence) and not isinstance(value, str | bytes | range) and depth < tree.MAX_DEPTH:
-            return [convert(each, depth + 1) for each in value]
-        value = value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
-        is_plain = type(value) in (type(None), bool, int, str) or (type(value) is float and math.isfinite(value))
-        plain = value if is_plain else str(value)
-        if (room := room - len(str(plain)) - 1) < 0:
-            raise _too_large()
-        return plain
-
-    converted: dict[str, Any] = convert(info or {}, 0)
+    try:
+        converted: dict[str, Any] = _InfoConverter().convert(info or {}, ())
+    except RecursionError:  # in the text of a class that is unknown here
+        raise _too_deep() from None
     if len(json.dumps(converted, separators=(",", ":"))) > MAX_INFO_SIZE:
         raise _too_large()
     return converted
+
+
+class _InfoConverter:
+    """Counts the bytes as it goes, since a few containers that share their children can stand for terabytes."""
+
+    def __init__(self) -> None:
+        self._room = MAX_INFO_SIZE
+
+    def convert(self, value: Any, ancestors: tuple[int, ...]) -> Any:
+        if id(value) in ancestors:
+            return self._counted("...")
+        if len(ancestors) > tree.MAX_DEPTH:
+            raise _too_deep()
+        inner = (*ancestors, id(value))
+        if isinstance(value, Mapping):
+            self._counted(" ")
+            return {self._text(key, inner): self.convert(each, inner) for key, each in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes | range | UserString):
+            self._counted(" ")
+            return [self.convert(each, inner) for each in value]
+        value = value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+        is_plain = type(value) in (type(None), bool, int, str) or (type(value) is float and math.isfinite(value))
+        return self._counted(value) if is_plain else self._text(value, inner)
+
+    def _text(self, value: Any, ancestors: tuple[int, ...]) -> str:
+        """The value's text, once what it will show is known to be within the limits."""
+        room = self._room
+        for part in _parts_in_text(value):
+            self.convert(part, ancestors)
+        self._room = room
+        return str(self._counted(str(value)))
+
+    def _counted(self, plain: Any) -> Any:
+        self._room -= len(str(plain)) + 1
+        if self._room < 0:
+            raise _too_large()
+        return plain
 
 
 class ExtraFiles:
@@ -78,9 +107,21 @@ class ExtraFiles:
         return tuple(records)
 
 
+def _parts_in_text(value: Any) -> Iterable[Any]:
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value).values()
+    if dataclasses.is_dataclass(type(value)):
+        return (getattr(value, each.name, None) for each in dataclasses.fields(value) if each.repr)
+    return value if isinstance(value, tuple | Set | ValuesView) else ()
+
+
 def _remove_folder(folder: str, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"info nests deeper than its limit of {tree.MAX_DEPTH} levels")
 
 
 def _too_large() -> ValueError:
