@@ -12,8 +12,11 @@ from ckptkit.state import parallelism
 from ckptkit.state.walk import show
 
 
-def check_save_without_group(ranks: Ranks, run: Run, entries: Mapping[str, Any], *, is_full: bool) -> None:
-    """Refuse the save if it needs what other ranks hold. Warn of any other full save, which loses their generators."""
+def check_save_without_group(ranks: Ranks, run: Run, step: int, entries: Mapping[str, Any], *, is_full: bool) -> None:
+    """Refuse the save if it needs what other ranks hold, or would replace their checkpoint.
+
+    Any other full save is made, with a warning: it may be the only record of a run that has ended.
+    """
     # Without a group of its own, the manager may have been made after the group was destroyed.
     if ranks.has_group or (ranks.last_size == 1 and os.environ.get("WORLD_SIZE", "1") == "1"):
         return
@@ -31,5 +34,10 @@ def check_save_without_group(ranks: Ranks, run: Run, entries: Mapping[str, Any],
     if needed:
         where = abbreviate([show((name,)) for name in sorted(needed)])
         raise UnsupportedStateError(f"{cause}, and the other ranks hold parts of {where}. {remedy}")
+    if is_full and manifest and manifest.step == step and manifest.world_size > 1 and manifest.files_of("state"):
+        raise UnsupportedStateError(
+            f"{cause}, and replace their checkpoint of step {step} by one that lacks the other ranks' random numbers. "
+            f"{remedy} For the weights alone, pass weights_only=True."
+        )
     if is_full:
         warn(f"{cause}, without the other ranks' random numbers: a resume will not be exact. {remedy}")
