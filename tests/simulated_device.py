@@ -2,6 +2,7 @@
 
 Its tensors are CPU tensors that it has adopted. Whatever is queued on it happens as late as the rules allow: a kernel
 when the host waits for the device, a copy when its own thread waits for it. Until then a copy's target holds poison.
+Like CUDA, it applies a conj or neg bit before a fast copy has landed. Like MPS, it has no `take`.
 """
 
 import threading
@@ -18,18 +19,28 @@ class SimulatedDevice:
     def __init__(self, patch):
         self.streams, self.pinned, self.fast_copies = {}, [], 0
         self.spoil = lambda target: None
+        self.pinning_threads = set()
+        """Any but the training's own may meet its capture of a CUDA graph, and break it."""
         self._homes, self._kernels = {}, {device: [] for device in DEVICES}
-        empty = accelerator.empty
+        empty, take = accelerator.empty, torch.take
 
         def simulated_empty(shape, stride, dtype, device):
             if device not in DEVICES:
                 return empty(shape, stride, dtype, device)
             return self.adopt(poison(empty(shape, stride, dtype, accelerator.HOST)), device)
 
+        def simulated_take(tensor, indices):
+            if self.device_of(tensor) in DEVICES:
+                raise NotImplementedError("the operator 'aten::take' is not implemented for this device")
+            return take(tensor, indices)
+
+        patch(torch, "take", simulated_take)
+        patch(torch.Tensor, "take", simulated_take)
         patch(accelerator, "device_of", self.device_of)
         patch(accelerator, "empty", simulated_empty)
         patch(accelerator, "side_stream", lambda device: self.streams.setdefault(device, Stream(self, device)))
-        patch(transfers, "_has_worked", {})
+        patch(transfers, "_has_worked", set())
+        patch(transfers, "_has_failed", set())
 
     def adopt(self, tensor, device):
         self._homes[tensor.untyped_storage()._cdata] = device, tensor.untyped_storage()
@@ -61,7 +72,7 @@ class Stream:
         assert not host.numel() or any(start <= host.data_ptr() < end for start, end in self._simulator.pinned), (
             "pageable"
         )
-        vars(self._thread).setdefault("queue", []).append((poison(target), source))
+        vars(self._thread).setdefault("queue", []).append((poison(target), without_lazy_sign(source)))
 
     def wait_for_copies(self):
         for target, source in vars(self._thread).pop("queue", ()):
@@ -69,12 +80,22 @@ class Stream:
             self._simulator.fast_copies += 1
 
     def pinned_buffer(self, size):
-        self.pin(buffer := system.aligned_buffer(size))
+        self._register(buffer := system.aligned_buffer(size))  # only while the training waits for this thread
         return buffer
 
     def pin(self, buffer):
+        self._simulator.pinning_threads.add(threading.current_thread())
+        return self._register(buffer)
+
+    def _register(self, buffer):
         self._simulator.pinned.append(span := (system.address_of(buffer), system.address_of(buffer) + len(buffer)))
         return lambda: self._simulator.pinned.remove(span)
+
+
+def without_lazy_sign(tensor):
+    """What lies in the tensor's memory."""
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor
 
 
 def poison(tensor):

@@ -1,15 +1,18 @@
 """The paths for a GPU, on a simulated one. tests/gpu has the tests for a real one."""
 
 import sys
+import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
-from ckptkit import CheckpointManager, CheckpointWarning
+from ckptkit import CheckpointManager, CheckpointWarning, Trainable, UnsupportedStateError
 from ckptkit.state import rng
-from ckptkit.tensors import accelerator, transfers
+from ckptkit.tensors import accelerator, fingerprints, transfers
 from tests.ranks import on_ranks
 from tests.simulated_device import DEVICES, SimulatedDevice, Stream
 from tests.support import assert_same, plain
@@ -63,6 +66,16 @@ def test_the_right_bytes_take_the_fast_path(gpu, run, method, trained):
         assert [gpu.device_of(moments[key]) for key in ("exp_avg", "step")] == [device, accelerator.HOST]
 
 
+def pass_the_self_check(monkeypatch):
+    """Or it would mend the fault."""
+
+    class Everything(set):
+        def __contains__(self, route):
+            return True
+
+    monkeypatch.setattr(transfers, "_has_worked", Everything())
+
+
 @pytest.mark.parametrize("direction", ["from", "to"])
 @pytest.mark.parametrize("wait", ["finish_queued_work", "wait_for_copies"])
 @pytest.mark.parametrize("method", ["save", "save_async"])
@@ -73,7 +86,7 @@ def test_leaving_out_any_one_wait_gives_wrong_bytes(gpu, run, monkeypatch, metho
 
     real = getattr(Stream, wait)
     monkeypatch.setattr(Stream, wait, leave_out)
-    transfers._has_worked.update({(device, direction): True for device in DEVICES})  # or the self-check would mend it
+    pass_the_self_check(monkeypatch)
     with pytest.raises(AssertionError, match=r"value\['(model|turned)'\]"):
         round_trip(gpu, run, method)
 
@@ -94,6 +107,98 @@ def test_a_faulty_fast_path_warns_once_and_gives_way_to_plain_copies(gpu, run, m
     gpu.fast_copies = 0
     round_trip(gpu, run / "second", method)
     assert gpu.fast_copies == 0
+
+
+def test_only_the_thread_that_trains_pins_the_buffer(gpu, manager):
+    assert list(manager.steps({"model": build(gpu, 0)["model"]}, 3, every=2)) == [1, 2, 3]
+    assert gpu.pinning_threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("method", ["save", "save_async"])
+def test_tensors_with_the_conj_or_neg_bit_are_saved_by_value(gpu, manager, monkeypatch, method):
+    pass_the_self_check(monkeypatch)
+    numbers = gpu.adopt(torch.randn(40, 30, dtype=torch.complex64), DEVICES[0])
+    state = {"conj": numbers.conj(), "turned": numbers.mH, "neg": numbers.conj().imag, "plain": numbers}
+    assert state["conj"].is_conj() and state["neg"].is_neg()
+    getattr(manager, method)(1, state)
+    loaded = manager.load(map_location="cpu")
+    assert all(torch.equal(loaded[name], state[name]) for name in state) and gpu.fast_copies
+
+
+@pytest.mark.parametrize("method", ["save", "save_async"])
+def test_checksums_of_frozen_tensors_do_not_use_up_the_self_check(gpu, manager, method):
+    model = nn.Sequential(nn.Linear(64, 63).requires_grad_(False), nn.Linear(63, 5))
+    for parameter in model.parameters():
+        gpu.adopt(parameter, DEVICES[0])
+    fingerprints._checksum_by_digest.clear()
+    state = {"model": Trainable(model, save_frozen=False)}
+    assert gpu.fast_copies
+    gpu.spoil = torch.Tensor.zero_
+    with pytest.warns(CheckpointWarning, match="gave other bytes"):
+        getattr(manager, method)(1, state)
+        manager.wait()
+    saved = load_file(Path(manager.checkpoints()[0].path, "model-trainable.safetensors"))
+    assert_same(saved["1.weight"], model[1].weight.detach())
+
+
+def test_each_new_buffer_is_checked(gpu, manager):
+    manager.save(1, {"model": gpu.adopt(torch.ones(9), DEVICES[0])})
+    manager.save_async(2, {"model": gpu.adopt(torch.ones(9), DEVICES[0])})
+    gpu.spoil = torch.Tensor.zero_
+    with pytest.warns(CheckpointWarning, match="gave other bytes"):
+        manager.save_async(3, {"model": gpu.adopt(torch.ones(5_000_000), DEVICES[0])})
+    assert manager.load()["model"].all()
+
+
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.float32, torch.bfloat16], ids=str)
+def test_a_loop_samples_parameters_of_any_type_and_strides(gpu, manager, dtype):
+    model = nn.ParameterList([gpu.adopt(torch.randn(70, 90, dtype=dtype).T, DEVICES[0])])
+    turned, straight = model[0].detach(), model[0].detach().contiguous()
+    assert len(set(fingerprints.sampled({"turned": turned, "straight": straight}).values())) == 1
+    for _ in manager.steps({"model": model}, 2, every=1):
+        turned.add_(1)
+    assert_same(manager.load()["model"]["0"], turned)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8, torch.complex64], ids=str)
+def test_a_digest_on_the_device_sees_every_bit_and_no_stride(monkeypatch, dtype):
+    monkeypatch.setattr(fingerprints, "_COLUMNS", 4)  # so that a small tensor has many sections
+    monkeypatch.setattr(fingerprints, "_weights", fingerprints._weights.__wrapped__)
+    for shape in [(), (0, 3), (7,), (5, 2), (2, 70 // dtype.itemsize)]:
+        tensor = torch.ones(shape, dtype=dtype)
+        data, changed = tensor.reshape(-1).view(torch.uint8), {"as it was": tensor.clone()}
+        for index in range(len(data)):
+            data[index] ^= 1 << index % 8
+            changed[index] = tensor.clone()
+            data[index] ^= 1 << index % 8
+        assert len(set(fingerprints.on_device(changed).values())) == len(changed)
+    tensor = (torch.rand(9, 67) * 100).to(dtype)
+    shifted = torch.cat([tensor[0, :1], tensor.view(-1)])[1:].view(9, 67)
+    alike = {"plain": tensor, "turned": tensor.T.contiguous().T, "shifted": shifted}
+    assert len(set(fingerprints.on_device(alike).values())) == 1
+
+
+def compare_on_devices(rank, run):
+    gpu, manager = SimulatedDevice(setattr), CheckpointManager(run)
+    torch.manual_seed(0)
+    model = nn.Linear(300, 301)
+    gpu.adopt(model.weight, DEVICES[rank])
+    if rank == 0:  # the other rank has it on the host
+        gpu.adopt(model.bias, DEVICES[0])
+    manager.save(1, {"model": model})
+    manager.save_async(2, {"model": model}).result()
+    assert rank == 0 or gpu.fast_copies == 0, "a rank that writes nothing fetches nothing"
+    for parameter in model.parameters():
+        intact = parameter.detach().clone()
+        if rank == 0:
+            gpu.launch(DEVICES[0], parameter.data.view(-1)[-2:-1].neg_)
+        with pytest.raises(UnsupportedStateError, match="should be the same on every rank"):
+            manager.save_async(3, {"model": model}).result()
+        parameter.data.copy_(intact)
+
+
+def test_replicas_are_compared_on_their_devices_after_queued_work(run):
+    on_ranks(2, compare_on_devices, run)
 
 
 def test_a_tensor_with_no_counterpart_goes_to_the_device_of_the_live_state(gpu, manager, monkeypatch):

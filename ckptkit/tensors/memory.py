@@ -14,7 +14,7 @@ from ckptkit.formats.shards import Box
 from ckptkit.storage import system
 from ckptkit.tensors import accelerator
 from ckptkit.tensors.accelerator import HOST
-from ckptkit.tensors.transfers import Pair
+from ckptkit.tensors.transfers import Pair, has_lazy_sign
 
 DTYPES = {
     "F64": torch.float64,
@@ -63,9 +63,7 @@ def has_plain_storage(value: object) -> TypeGuard[Tensor]:
 
 def is_flat_on_host(tensor: Tensor) -> bool:
     """Whether the tensor's memory is its bytes in row-major order, and can be reached by address."""
-    return (
-        accelerator.device_of(tensor) is HOST and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    )
+    return accelerator.device_of(tensor) is HOST and tensor.is_contiguous() and not has_lazy_sign(tensor)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -133,6 +131,17 @@ class Window:
             for box, buffered in _as_boxes(buffer, first, self._dtype, self._piece)
             if (overlap := box.overlap(wanted))
         ]
+
+
+def in_sections(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """The tensor as views of at most `limit` elements, in row-major order. Its shape alone decides the cuts."""
+    if tensor.numel() <= limit:
+        yield tensor
+    elif (row := tensor.numel() // len(tensor)) <= limit:
+        yield from tensor.split(limit // row)
+    else:
+        for each in tensor:
+            yield from in_sections(each, limit)
 
 
 def _as_boxes(buffer: memoryview, start: int, dtype: torch.dtype, whole: Box) -> Iterator[tuple[Box, Tensor]]:

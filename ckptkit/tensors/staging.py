@@ -14,7 +14,7 @@ from torch import Tensor
 from ckptkit.storage import BLOCK_SIZE, system
 from ckptkit.tensors import accelerator
 from ckptkit.tensors.memory import gather_bytes
-from ckptkit.tensors.transfers import Pair, Transfers
+from ckptkit.tensors.transfers import Pair, Transfers, has_lazy_sign
 
 _ALIGNMENT = 64
 _USABLE_SHARE = 0.9
@@ -29,17 +29,20 @@ class Staging:
         self._starts: list[int] = []
         self._copies: list[Tensor] = []
         self._unpin: Any = None
+        self._route = object()
         self._preparing: threading.Thread | None = None
 
-    def prepare(self, size: int, free_memory: int | None, device: torch.device | None) -> None:
-        """Have a thread touch and pin a buffer of `size` bytes, if there is none yet and memory is plentiful."""
+    def prepare(self, size: int, free_memory: int | None) -> None:
+        """Have a thread touch a buffer of `size` bytes, if there is none yet and memory is plentiful.
+
+        The first save pins it: from another thread, that could break the program's capture of a CUDA graph.
+        """
         # Twice its size, since the training may not yet have all the memory that it needs.
         if self._buffer or size < BLOCK_SIZE or not self._reserve(size, free_memory and free_memory // 2):
             return
 
         def touch(buffer: memoryview) -> None:
             ctypes.memset(system.address_of(buffer), 0, len(buffer))
-            self._pin(device)
 
         thread = threading.Thread(target=touch, args=(self._buffer,), name="ckptkit-buffer")
         with suppress(RuntimeError):  # without a thread, the first save touches it
@@ -54,7 +57,7 @@ class Staging:
             return None
         self._layout = layout
         self._pin(accelerator.first_device(tensors))
-        with Transfers(tensors, "from") as transfers:
+        with Transfers(tensors, "from", self._route) as transfers:
             transfers.copy(self._pairs(tensors))
         return self._copies
 
@@ -79,6 +82,7 @@ class Staging:
         except (MemoryError, OSError):
             return False
         system.keep_from_children(self._buffer)
+        self._route = object()  # so that the first copy into this buffer is checked
         return True
 
     def _pin(self, device: torch.device | None) -> None:
@@ -100,7 +104,7 @@ class Staging:
 
     def _pairs(self, tensors: Sequence[Tensor]) -> Iterator[Pair]:
         for tensor, copy, start in zip(tensors, self._copies, self._starts, strict=True):
-            is_flat = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+            is_flat = tensor.is_contiguous() and not has_lazy_sign(tensor)
             if is_flat or not accelerator.has_streams(accelerator.device_of(tensor)):
                 yield copy, tensor
                 continue
