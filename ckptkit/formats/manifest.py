@@ -10,9 +10,10 @@ from typing import Any, Literal
 import xxhash
 
 from ckptkit.errors import CheckpointError, FormatError, abbreviate
-from ckptkit.formats import bounded_json, frozen, lineage, shards
+from ckptkit.formats import bounded_json, frozen, infinities, lineage, shards
 from ckptkit.formats.bounded_json import count, field
 from ckptkit.formats.frozen import LeftOut
+from ckptkit.formats.infinities import Infinities
 from ckptkit.formats.lineage import Lineage, RollBack
 from ckptkit.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
@@ -58,6 +59,7 @@ class Manifest:
     created: datetime
     metrics: dict[str, float]
     has_nan: bool
+    """Also true of an overflow: a parameter has gained an infinity, and the optimizer's state has one too."""
     weights_entry: str | None
     world_size: int
     versions: dict[str, str]
@@ -80,6 +82,8 @@ class Manifest:
     extras: tuple[FileRecord, ...] = ()
     """The user's own files, by their paths within the checkpoint. No restore needs them."""
     left_out: LeftOut | None = None
+    infinities: Infinities | None = None
+    """None if the writer did not count them."""
     checksum: str = ""
     """Of the manifest's own bytes, once it has been read. Copies of one checkpoint have the same."""
 
@@ -104,6 +108,7 @@ def dump(manifest: Manifest) -> bytes:
         "created": manifest.created.isoformat(),
         "metrics": metrics_to_json(manifest.metrics),
         "has_nan": manifest.has_nan,
+        "infinities": manifest.infinities and infinities.dump(manifest.infinities),
         "weights_entry": manifest.weights_entry,
         "world_size": manifest.world_size,
         "versions": manifest.versions,
@@ -172,6 +177,7 @@ def parse(data: bytes) -> Manifest:
         info=_optional(body, "info", dict),
         extras=tuple(_parse_extra(name, file, block_size) for name, file in _optional(body, "extras", dict).items()),
         left_out=None if body.get("frozen") is None else frozen.parse(body["frozen"]),
+        infinities=None if body.get("infinities") is None else infinities.parse(body["infinities"]),
         checksum=data[len(OPENING) : len(OPENING) + 32].decode(),
     )
     has_weights = any(file.holds_tensors for file in manifest.files_of("weights"))

@@ -1,6 +1,7 @@
 """Writing one rank's files, and the manifest that joins all ranks' reports."""
 
 import platform
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field
 from datetime import datetime, timezone
@@ -17,6 +18,7 @@ from ckptkit.formats.manifest import FileRecord, Manifest, Role
 from ckptkit.formats.shards import ShardGroup
 from ckptkit.progress import Meter
 from ckptkit.ranks import message
+from ckptkit.saving.overflow import optimizer_tensors, record_infinities
 from ckptkit.saving.plan import Assignment, role_of
 from ckptkit.state.capture import RNG_PATH, Captured
 from ckptkit.state.table import Spread
@@ -38,6 +40,9 @@ class Written:
     """Those among them that have other parameters under the same names."""
     accelerator_seed: str | None = None
     features: list[str] = field(default_factory=list)
+    infinities: dict[str, int] = field(default_factory=dict)
+    """How many infinite elements each parameter has in these files, if it has any."""
+    has_infinite_optimizer: bool = False
 
 
 class RankFiles:
@@ -78,6 +83,10 @@ class RankFiles:
             storage.sync_dir(directory)
         scanned = [name for _, _, file in self._tensor_files.values() for name in sorted(file.with_nan)]
         with_nan = scanned + self._captured.with_nan
+        infinities = Counter[str]()
+        for name, count in sorted(each for _, _, file in self._tensor_files.values() for each in file.infinities):
+            infinities[name] += count
+        of_optimizers = optimizer_tensors(self._captured) if infinities else set()
         return Written(
             list(map(astuple, files)),
             with_nan[:3],
@@ -85,6 +94,8 @@ class RankFiles:
             sorted(self._rank_specific),
             self._captured.accelerator_seed,
             sorted(self._captured.features),
+            {name: count for name, count in infinities.items() if name not in of_optimizers},
+            not of_optimizers.isdisjoint(infinities),
         )
 
     def _lay_out(self) -> None:
@@ -127,14 +138,23 @@ def build_manifest(
     weights_entry: str | None,
     shards: Iterable[ShardGroup],
     reports: list[Written],
+    previous: Manifest | None = None,
+    rank_specific: Iterable[str] = (),
 ) -> Manifest:
+    """Join the ranks' reports.
+
+    previous: the manifest of the save that this one follows.
+    rank_specific: such entries as no rank could know to be so by itself.
+    """
+    infinities = record_infinities((report.infinities for report in reports), previous)
+    has_overflowed = bool(infinities.gained) and any(report.has_infinite_optimizer for report in reports)
     files = (file for report in reports for file in report.files)
     seeds = {report.accelerator_seed for report in reports}
     return Manifest(
         step=step,
         created=datetime.now(timezone.utc),
         metrics=metrics,
-        has_nan=any(report.with_nan for report in reports),
+        has_nan=has_overflowed or any(report.with_nan for report in reports),
         weights_entry=weights_entry,
         world_size=len(reports),
         versions={
@@ -146,7 +166,10 @@ def build_manifest(
         files=tuple(FileRecord(name, role, size, tuple(blocks), rank) for name, role, size, blocks, rank in files),
         shards=tuple(shards),
         per_rank=tuple(sorted({entry for report in reports for entry in report.per_rank})),
-        rank_specific=tuple(sorted({entry for report in reports for entry in report.rank_specific})),
+        rank_specific=tuple(
+            sorted({entry for report in reports for entry in report.rank_specific}.union(rank_specific))
+        ),
         requires=tuple(sorted({feature for report in reports for feature in report.features})),
+        infinities=infinities,
         has_common_generator=len(seeds) == 1 if len(reports) > 1 and None not in seeds else None,
     )

@@ -16,7 +16,8 @@ from ckptkit.formats import bounded_json
 from ckptkit.formats.manifest import Role
 from ckptkit.formats.safetensors import ITEM_SIZES
 from ckptkit.formats.shards import Box, ShardGroup, tiles
-from ckptkit.ranks import Collective, failures, message
+from ckptkit.ranks import Collective, message
+from ckptkit.saving import replicas
 from ckptkit.state.capture import Captured
 from ckptkit.state.table import Spread, TensorEntry
 from ckptkit.state.walk import show
@@ -47,7 +48,9 @@ class Outline:
     """A digest of each entry's tree."""
     fingerprints: dict[str, str] = field(default_factory=dict)
     """For each plain tensor, SPREAD:BYTES:DIGEST. Rank 0 holds one for every tensor of every rank, and its garbage
-    collector would visit a list."""
+    collector would visit a list. A replicated tensor's digest is only of its dtype and shape: see `replicas`."""
+    on_accelerators: list[str] = field(default_factory=list)
+    """The replicated tensors whose checksums can be made on their device."""
 
 
 @message
@@ -64,7 +67,9 @@ class Assignment:
     absent: list[str] = field(default_factory=list)
     """The entries that rank 0 has and this rank lacks."""
     conflicting: list[str] = field(default_factory=list)
-    """The parameters that rank 0 lacks, and that another rank has with other values."""
+    """The parameters that rank 0 lacks, and that another rank has with another shape or dtype."""
+    compared_by_host: list[str] = field(default_factory=list)
+    """The replicated tensors that this rank has on an accelerator, and another has not."""
     partitions: dict[str, list[Any]] = field(default_factory=dict)
     weight_map: dict[str, str] = field(default_factory=dict)
     """For rank 0, if the weights take several files: the file of each."""
@@ -86,11 +91,8 @@ def role_of(listed: TensorEntry) -> Role:
     return "weights" if listed.in_weights else "state"
 
 
-def outline(captured: Captured, *, alone: bool, compare_in_full: bool = False) -> Outline:
-    """What this rank holds, for the planner.
-
-    Without `compare_in_full`, a sample of each replicated tensor stands for all of it.
-    """
+def outline(captured: Captured, *, alone: bool) -> Outline:
+    """What this rank holds, for the planner."""
     by_spread: dict[Spread, dict[str, Any]] = {spread: {} for spread in Spread}
     layouts: dict[Any, list[str]] = {}
     for name, listed in captured.tensors.items():
@@ -107,7 +109,8 @@ def outline(captured: Captured, *, alone: bool, compare_in_full: bool = False) -
         result.entries = {
             name: xxhash.xxh3_128_hexdigest(bounded_json.dump(node)) for name, node in captured.entries.items()
         }
-        digests = (fingerprints.complete if compare_in_full else fingerprints.sampled)(by_spread[Spread.REPLICATED])
+        result.on_accelerators = replicas.on_accelerators(captured, by_spread[Spread.REPLICATED])
+        digests = {name: fingerprints.with_shape(tensor) for name, tensor in by_spread[Spread.REPLICATED].items()}
         digests |= fingerprints.complete(by_spread[Spread.UNKNOWN] | by_spread[Spread.BUFFER])
         for name, digest in digests.items():
             listed = captured.tensors[name]
@@ -149,12 +152,11 @@ def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> Wri
         assignment.own = list(own)
         assignment.entries = [name for name, digest in theirs.entries.items() if digest != first.entries.get(name)]
         assignment.absent = [name for name in first.entries if name not in theirs.entries]
-    if differing:
-        culprits = failures.name_ranks(sorted({rank for ranks in differing.values() for rank in ranks}))
-        raise UnsupportedStateError(
-            f"{abbreviate(list(differing), 3)} should be the same on every rank, and differ on {culprits}. If that "
-            "is meant, put the module and its optimizer in the state as ckptkit.PerRank(...)."
-        )
+    replicas.refuse_differing(differing)
+    if any(each.on_accelerators != first.on_accelerators for each in outlines):
+        elsewhere = {name for each in outlines for name in each.fingerprints.keys() - each.on_accelerators}
+        for assignment, theirs in zip(assignments, outlines, strict=True):
+            assignment.compared_by_host = [name for name in theirs.on_accelerators if name in elsewhere]
 
     shards = _assign_shards(captured, outlines, assignments)
     sharded = {name for group in shards for name in group.names}

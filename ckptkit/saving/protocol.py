@@ -20,13 +20,14 @@ from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import abbreviate
 from ckptkit.formats.frozen import LeftOut
-from ckptkit.formats.manifest import FileRecord, dump
+from ckptkit.formats.manifest import FileRecord, Manifest, dump
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective, message, visibility
 from ckptkit.saving.extras import ExtraFiles
 from ckptkit.saving.files import RankFiles, Written, build_manifest
 from ckptkit.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
 from ckptkit.saving.plan import Assignment, WritePlan, divide, outline
+from ckptkit.saving.replicas import Replicas
 from ckptkit.state.capture import Captured
 
 
@@ -38,6 +39,7 @@ class Save:
     step: int
     captured: Captured
     assignment: Assignment
+    replicas: Replicas
     plan: WritePlan | None
     """Only rank 0 has it."""
     left_out: LeftOut | None = None
@@ -77,7 +79,6 @@ def plan_save(
     writer: RunWriter,
     keeper: FrozenKeeper,
     *,
-    compare_in_full: bool = False,
     is_trial: bool = False,
 ) -> Save:
     # Round 1: the ranks mean the same save, and rank 0 decides which frozen tensors stay out of it.
@@ -91,7 +92,7 @@ def plan_save(
             decision, left_out = keeper.decide((parts for _, parts in reports), is_trial=is_trial)
     if (omission := call.broadcast(decision)) is not None:
         if omission.to_copy and not is_trial:
-            copy = _divide(call, step, as_shared_copy(captured, omission.to_copy), compare_in_full)
+            copy = _divide(call, step, as_shared_copy(captured, omission.to_copy))
             _write_shared_copy(copy, omission.copy, writer)
             keeper.note_written(omission.copy)
             captured.warnings += filter(None, [omission.warning])
@@ -100,13 +101,14 @@ def plan_save(
                 del captured.tensors[name]
                 captured.features.add("frozen")
     # Round 2: every remaining tensor gets a writer.
-    return replace(_divide(call, step, captured, compare_in_full), left_out=left_out)
+    return replace(_divide(call, step, captured), left_out=left_out)
 
 
 def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Meter) -> Saved:
     call, captured, run = save.call, save.captured, writer.run
     with writer.lock.turn:
-        # Round 3: rank 0 locks the run and claims a directory. Every rank then writes and syncs its own files there.
+        # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
+        # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
         path, claim = _claim_directory(save, run, lambda size: writer.reserve(save.step, size, meter))
         written = call.gather(files.write(run.storage, path, meter))
@@ -114,13 +116,22 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
         # Round 4: rank 0 alone commits and prunes, and tells the others.
         verdict = None
         if save.plan is not None and claim is not None:
-            manifest = build_manifest(save.step, remarks.metrics, captured.weights_entry, save.plan.shards, written)
+            previous = writer.previous_checkpoint()
+            manifest = build_manifest(
+                save.step,
+                remarks.metrics,
+                captured.weights_entry,
+                save.plan.shards,
+                written,
+                previous.manifest if previous else None,
+                save.replicas.rank_specific,
+            )
             visibility.await_files(call, run, path, manifest)
             extra_files, warnings = _write_extras(remarks.extras, run, path, meter)
             manifest = replace(manifest, info=remarks.info, extras=extra_files, left_out=save.left_out)
             checkpoint = writer.commit(claim, manifest, meter, is_pinned=remarks.is_pinned).checkpoint
             fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
-            verdict = Verdict(fields, warnings + _warnings_about(checkpoint, written, writer))
+            verdict = Verdict(fields, warnings + _warnings_about(manifest, written, writer))
         agreed: Verdict = call.broadcast(verdict)
     created = datetime.fromisoformat(agreed.fields["created"])
     return Saved(Checkpoint(**{**agreed.fields, "path": path, "created": created}), agreed.warnings)
@@ -137,15 +148,16 @@ def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
         save.call.broadcast(None)
 
 
-def _divide(call: Collective, step: int, captured: Captured, compare_in_full: bool) -> Save:
-    own = outline(captured, alone=call.size == 1, compare_in_full=compare_in_full)
+def _divide(call: Collective, step: int, captured: Captured) -> Save:
+    own = outline(captured, alone=call.size == 1)
     reports, plan = call.gather([socket.gethostname(), own]), None
     if call.is_leader:
         hosts, outlines = zip(*reports, strict=True)
         plan, crowding = divide(call, captured, list(outlines)), Counter(hosts)
         for assignment, host in zip(plan.assignments, hosts, strict=True):
             assignment.ranks_on_host = crowding[host]
-    return Save(call, step, captured, call.scatter(plan.assignments if plan else []), plan)
+    mine: Assignment = call.scatter(plan.assignments if plan else [])
+    return Save(call, step, captured, mine, Replicas(call, captured, mine.tensor_names, mine.compared_by_host), plan)
 
 
 def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:
@@ -164,7 +176,7 @@ def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:
 
 def _claim_directory(save: Save, run: Run, reserve: Callable[[int], Claim]) -> tuple[str, Claim | None]:
     call, storage, claim = save.call, run.storage, None
-    call.gather(None)
+    save.replicas.compare()
     if save.plan is not None:
         claim = reserve(save.plan.size)
         call.on_failure(claim.abandon)
@@ -192,12 +204,14 @@ def _write_extras(
         files.discard()
 
 
-def _warnings_about(checkpoint: Checkpoint, written: list[Written], writer: RunWriter) -> list[str]:
-    messages = []
+def _warnings_about(manifest: Manifest, written: list[Written], writer: RunWriter) -> list[str]:
+    messages, outcome = [], "it was saved, and a resume will skip it"
     if with_nan := list(dict.fromkeys(tensor for report in written for tensor in report.with_nan)):
-        where = abbreviate(with_nan[:3])
-        messages.append(f"step {checkpoint.step} has NaN in {where}: it was saved, and a resume will skip it")
-    for metric in writer.metrics_never_saved() if checkpoint.metrics else ():
-        saved = abbreviate(list(checkpoint.metrics))
+        messages.append(f"step {manifest.step} has NaN in {abbreviate(with_nan[:3])}: {outcome}")
+    elif manifest.has_nan and manifest.infinities is not None:
+        where = abbreviate(sorted(manifest.infinities.gained), 3)
+        messages.append(f"step {manifest.step} has overflowed in {where} and in the optimizer's state: {outcome}")
+    for metric in writer.metrics_never_saved() if manifest.metrics else ():
+        saved = abbreviate(list(manifest.metrics))
         messages.append(f"Best({metric!r}) matches no checkpoint. The saved metrics are: {saved}")
     return messages

@@ -10,16 +10,18 @@ from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage
 from ckptkit.storage.parallel import for_each
 from ckptkit.tensors.memory import DTYPE_NAMES, gather_bytes
-from ckptkit.tensors.nan import has_nan
+from ckptkit.tensors.nan import count_infinities, has_nan, is_finite
 from ckptkit.tensors.transfers import Pair, Transfers
 
 
 class TensorFile:
-    """A file that is laid out and ready to be written. `to_scan` tensors are scanned for NaN."""
+    """A file that is laid out and ready to be written. `to_scan` tensors are scanned for NaN and infinities."""
 
     def __init__(self, tensors: Mapping[str, Tensor], to_scan: Container[str], metadata: dict[str, str]) -> None:
         self.tensors = tensors
         self.with_nan: set[str] = set()
+        self.infinities: list[tuple[str, int]] = []
+        """A tensor's name and its number of infinite elements, for each block in which it has any."""
         self._to_scan = to_scan
         described = ((name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items())
         self._opening, self._header = safetensors.lay_out(described, metadata)
@@ -56,11 +58,15 @@ class TensorFile:
         return remaining
 
     def _scan(self, block: memoryview, base: int, pieces: checksums.Pieces) -> None:
-        """One pass over each run of like tensors; only a run with NaN is looked at tensor by tensor."""
+        """One pass over each run of like tensors; only a run that is not finite is looked at tensor by tensor."""
         runs = groupby(pieces, lambda piece: piece[0] and piece[0].name in self._to_scan and piece[0].dtype)
         for dtype, group in runs:
             run = list(group)
-            if dtype and has_nan(block[run[0][1] - base : run[-1][2] - base], dtype):
-                self.with_nan.update(
-                    span.name for span, start, end in run if span and has_nan(block[start - base : end - base], dtype)
-                )
+            if not dtype or is_finite(block[run[0][1] - base : run[-1][2] - base], dtype):
+                continue
+            for span, start, end in run:
+                assert span is not None
+                if has_nan(piece := block[start - base : end - base], dtype):
+                    self.with_nan.add(span.name)
+                if count := count_infinities(piece, dtype):
+                    self.infinities.append((span.name, count))
