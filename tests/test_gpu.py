@@ -76,6 +76,16 @@ def test_a_frozen_tensor_that_changes_through_data_is_saved(tmp_path, device):
     assert_same(manager.load()["model"]["3.weight"], model[3].weight.detach().cpu())
 
 
+@on_both
+@both_saves
+def test_the_conj_and_neg_bits_are_applied(tmp_path, device, method):
+    numbers = torch.randn(3000, 1000, dtype=torch.complex64, device=device)
+    state, manager = {"conj": numbers.conj(), "neg": numbers.conj().imag}, CheckpointManager(tmp_path)
+    for step in (1, 2):  # the first is also the self-check
+        getattr(manager, method)(step, state)
+        assert all(torch.equal(saved, state[name]) for name, saved in manager.load(map_location=device).items())
+
+
 @needs_gpu
 def test_a_cuda_graph_goes_on_after_a_roll_back(tmp_path):
     model, batch = nn.Linear(64, 64).cuda(), torch.randn(8, 64, device="cuda")

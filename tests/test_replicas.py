@@ -9,7 +9,9 @@ from torch import nn
 
 import ckptkit
 from ckptkit import CheckpointManager, UnsupportedStateError
+from ckptkit.catalog.records import read_manifest
 from ckptkit.saving import plan, protocol
+from ckptkit.storage.local import LocalStorage
 from tests.ranks import on_ranks
 from tests.support import assert_same, plain, step_dirs
 
@@ -50,6 +52,17 @@ def corrupt_one_element(rank, run):
         next(CheckpointManager(run.with_name("loop")).steps(state, 9, every=1))
     assert step_dirs(run) == ["step-00000001"]
     train_on_before_the_verdict(rank, manager, state)
+    differ_where_rank_0_has_nothing(rank, run.with_name("stages"))
+
+
+def differ_where_rank_0_has_nothing(rank, run):
+    """Experts may do so. Each rank's is saved, and they are not taken for one model."""
+    torch.manual_seed(0)
+    manager, layer = CheckpointManager(run), nn.Linear(200, 200)
+    state = {"model": nn.ModuleDict({"last" if rank else "first": layer})}
+    assert read_manifest(LocalStorage(), manager.save(1, state).path).rank_specific == ()
+    with one_bit_flipped(layer.weight, rank == 2):
+        assert read_manifest(LocalStorage(), manager.save_async(2, state).result().path).rank_specific == ("model",)
 
 
 def train_on_before_the_verdict(rank, manager, state):

@@ -84,7 +84,7 @@ def on_device(tensors: Mapping[str, Tensor]) -> dict[str, str]:
         for name, tensor in tensors.items():
             sections = in_sections(tensor.detach(), _COLUMNS * _COLUMNS * 4 // tensor.itemsize)
             sums.setdefault(tensor.device, {})[name] = list(map(_weighted_sum, sections))
-    digests = {}
+    digests: dict[str, str] = {}
     for by_name in sums.values():
         fetched = iter(torch.stack([each for listed in by_name.values() for each in listed]).tolist())
         digests |= {name: with_shape(tensors[name], str([next(fetched) for _ in by_name[name]])) for name in by_name}
@@ -109,7 +109,8 @@ def _weighted_sum(section: Tensor) -> Tensor:
     # The words must be narrower than the sum, or two flipped top bits would cancel.
     rows = words.view(torch.int32).view(-1, _COLUMNS)
     by_column, by_row = _weights(section.device)
-    return ((rows * by_column).sum(1) * by_row[: len(rows)]).sum()
+    total: Tensor = ((rows * by_column).sum(1) * by_row[: len(rows)]).sum()
+    return total
 
 
 @cache
