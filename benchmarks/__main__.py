@@ -17,6 +17,7 @@ from benchmarks import (
     many_things,
     mirror,
     object_store,
+    replicas,
     training,
 )
 from benchmarks.harness import Results
@@ -37,6 +38,7 @@ SUITES = {
     "step-cost": training.step_cost,
     "whole-run": training.whole_run,
     "fsdp2": many_ranks.fsdp2,
+    "ddp-stall": replicas.stall,
     "coordination": many_ranks.coordination,
     "s3": object_store.on_minio,
     "lora": fine_tuning.lora,

@@ -428,6 +428,8 @@ def save_after_the_group_is_gone(rank, run):
         managers["differing"].save(2, states["differing"], weights_only=True)
         with pytest.raises(UnsupportedStateError, match="other ranks hold parts of"):
             managers["differing"].save(3, states["differing"])
+        with pytest.raises(UnsupportedStateError, match="replace their checkpoint of step 1"):
+            managers["ddp"].save(1, states["ddp"])
         with pytest.warns(CheckpointWarning, match="without the other ranks' random numbers"):
             managers["ddp"].save(2, states["ddp"])
 

@@ -33,10 +33,11 @@ class Checkpoint:
     has_nan: bool
     info: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     pinned: bool = field(default=False, compare=False)
+    _before_infinities: list[int] = field(default_factory=list, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle a checkpoint, also one from an earlier release, which lacks the newer fields."""
-        vars(self).update({"info": {}, "pinned": False, **state})
+        vars(self).update({"info": {}, "pinned": False, "_before_infinities": [], **state})
 
 
 class Status(Enum):
@@ -95,6 +96,7 @@ class Committed(Record):
             has_nan=self.manifest.has_nan,
             info=self.manifest.info,
             pinned=names.PINNED_NOTE in self.entries,
+            _before_infinities=list(self.manifest.infinities.before.values()) if self.manifest.infinities else [],
         )
 
     @property

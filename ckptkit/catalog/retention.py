@@ -31,6 +31,7 @@ def decide(
     """
     intact, living, replaced, abandoned = _sort_out(run, rules, roll_backs)
     whole = set(living if rules is None else islice(living, 1))
+    whole |= before_infinities(intact)
     as_weights: set[Slot] = set()
     for rule in rules or ():
         (as_weights if rule.weights_only else whole).update(_kept_by(rule, living, abandoned))
@@ -58,6 +59,23 @@ def reasons_to_keep(
         for slot in set(_kept_by(rule, living, abandoned)):
             reasons.setdefault(slot, []).append(rule)
     return reasons
+
+
+def before_infinities(preferred_first: Mapping[Slot, Checkpoint]) -> set[Slot]:
+    """The last of these checkpoints from before parameters gained infinities. They stay whatever the rules say."""
+    free_of_nan = {slot: each for slot, each in preferred_first.items() if not each.has_nan}
+    good = {slot: each for slot, each in free_of_nan.items() if is_good(each)}
+    # NaN may have taken the place of the infinities, and a weights-only checkpoint may lack their parameter.
+    newest = (each for among in (preferred_first, free_of_nan, good) for each in islice(among.values(), 1))
+    kept: set[Slot] = set()
+    for step in {step for each in newest for step in each._before_infinities}:
+        earlier = (
+            slot
+            for slot, each in (good | free_of_nan).items()  # the good ones first
+            if slot.step <= step and step not in each._before_infinities  # or the step was saved again since
+        )
+        kept.update(islice(earlier, 1))
+    return kept
 
 
 def _sort_out(

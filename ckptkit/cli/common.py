@@ -113,7 +113,7 @@ def refuse_choice(path: str, step: int | None, best: str | None) -> None:
 def checkpoint_as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     """The fields of a checkpoint, without `info`, which may hold tokens."""
     return {
-        **{name: value for name, value in vars(checkpoint).items() if name != "info"},
+        **{name: value for name, value in vars(checkpoint).items() if name not in ("info", "_before_infinities")},
         "created": checkpoint.created.isoformat(),
         "metrics": metrics_to_json(checkpoint.metrics),
     }

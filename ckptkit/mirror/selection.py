@@ -30,6 +30,7 @@ def wanted(here: Records, there: Records, rules: Rules, earlier: Container[Slot]
     roll_backs = newest.manifest.roll_backs
     preferred = [slot for slot, _ in by_preference(sorted(both, reverse=True), roll_backs)]
     urgent = [preferred[0], *[slot for slot in preferred if is_good(both[slot])][:1]]
+    urgent += sorted(retention.before_infinities({slot: both[slot] for slot in preferred}))
     reasons = retention.reasons_to_keep(both, rules or (), roll_backs)
 
     result = {}

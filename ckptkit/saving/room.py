@@ -17,7 +17,6 @@ from ckptkit.saving.protocol import Save
 from ckptkit.state import parallelism
 from ckptkit.state.table import Spread
 from ckptkit.state.walk import leaves
-from ckptkit.tensors import accelerator
 from ckptkit.tensors.sharded import is_dtensor
 
 
@@ -37,7 +36,6 @@ class Forecast:
         self._ranks_on_host = save.assignment.ranks_on_host
         self._size_on_disk = save.plan.size if save.plan else 0
         self._fresh = [leaf for _, leaf in leaves(state) if isinstance(leaf, Optimizer) and not _state_of(leaf)]
-        self.device = accelerator.first_device(each.tensor for each in save.captured.tensors.values())
         self._own = self._replicated = 0
         for each in save.captured.tensors.values():
             if each.spread >= Spread.PER_RANK:

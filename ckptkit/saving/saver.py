@@ -106,9 +106,7 @@ class Saver:
         run = self._access.writer.run
         if not run.storage.can_write_in_background(run.path):
             return
-        self._staging.prepare(
-            forecast.size_to_stage(), forecast.memory_for_this_rank(host.free_memory()), forecast.device
-        )
+        self._staging.prepare(forecast.size_to_stage(), forecast.memory_for_this_rank(host.free_memory()))
 
     def catch_up(self) -> None:
         """For a loop that has no step left: copy what the mirror lacks, as after a job that was killed at its end."""
@@ -181,18 +179,16 @@ class Saver:
                 f"{abbreviate([repr(name) for name in state]) or 'none'}: name the right one with weights="
             )
         to_save = {name: value for name, value in state.items() if name == entry or not weights_only}
-        check_save_without_group(access.ranks, access.writer.run, to_save, is_full=not weights_only)
-        if (position := access.holdings.position_of(state)) is not None:
+        check_save_without_group(access.ranks, access.writer.run, step, to_save, is_full=not weights_only)
+        position, warning = access.holdings.before_save(state)
+        if position is not None:
             access.writer.move_to(position)
         captured = capture(state, entry, weights_only=weights_only, alone=call.size == 1)
         if access.mirror is not None:
             access.mirror.before_save(call, is_trial=is_trial)
             access.mirror.give_warnings()
-        in_full = not (self._has_saved or is_trial)
-        save = protocol.plan_save(
-            call, step, captured, access.writer, self._frozen, compare_in_full=in_full, is_trial=is_trial
-        )
-        for message in captured.warnings:
+        save = protocol.plan_save(call, step, captured, access.writer, self._frozen, is_trial=is_trial)
+        for message in filter(None, [warning, *captured.warnings]):
             self._warn_once(message)
         return save
 
