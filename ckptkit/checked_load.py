@@ -10,9 +10,8 @@ from typing import IO, Any
 import torch
 
 from ckptkit import foreign
-from ckptkit.audit.report import ADVICE
-from ckptkit.catalog import backups as backup_files
-from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, FormatError, Problem, warn
+from ckptkit.audit.fallback import read_intact
+from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, FormatError, Problem
 from ckptkit.foreign.interface import identify
 from ckptkit.foreign.places import File
 from ckptkit.foreign.safetensors_file import SafetensorsFile
@@ -75,21 +74,7 @@ def load_or_fall_back(
             return _load_url(storage, path, check, deserialize)
         return _load_path(path, check, deserialize, mapped, may_check_on_the_way=compares_checksums and not mapped)
 
-    try:
-        return load_from(path)
-    except DamageError as damage:
-        failures, skip_advice = [f"{path} is damaged ({_messages(damage)})"], _skip_advice(damage)
-    for backup in backup_files.newest_first(storage, storage.resolve(path)):
-        try:
-            loaded = load_from(backup)
-        except DamageError as damage:
-            failures.append(f"so is {backup} ({_messages(damage)})")
-        except FileNotFoundError:
-            continue  # rotated away by a save since we listed it
-        else:
-            warn(f"{'; '.join(failures)}; loaded the earlier version {backup} instead{skip_advice}")
-            return loaded
-    raise CorruptCheckpointError(f"{'; '.join(failures)}. {ADVICE}{skip_advice.removeprefix('.')}")
+    return read_intact(storage, path, load_from, _skip_advice)
 
 
 def _maps_by_default() -> bool:
@@ -109,7 +94,8 @@ def load_file_object(file: IO[bytes], check: Check, deserialize: Callable[[Any],
     try:
         check(reader, name)
     except DamageError as damage:
-        raise CorruptCheckpointError(f"{name} is damaged ({_messages(damage)}){_skip_advice(damage)}") from None
+        summary = f"{name} is damaged ({'; '.join(problem.message for problem in damage.problems)})"
+        raise CorruptCheckpointError(". ".join(filter(None, (summary, _skip_advice(damage))))) from None
     return deserialize(file)
 
 
@@ -202,8 +188,4 @@ def _is_zip(reader: Reader) -> bool:
 
 def _skip_advice(damage: DamageError) -> str:
     """A sentence to append to a message, if only the checksums stand in the way of loading."""
-    return f". {_SKIP_ADVICE}" if isinstance(damage, ChecksumError) else ""
-
-
-def _messages(damage: DamageError) -> str:
-    return "; ".join(problem.message for problem in damage.problems)
+    return _SKIP_ADVICE if isinstance(damage, ChecksumError) else ""

@@ -1,11 +1,13 @@
 """Checking checkpoints without loading them, changing them or importing torch."""
 
-from ckptkit.audit.ownership import own_directory
-from ckptkit.audit.report import Item, Report, as_item
+from ckptkit.audit.fallback import with_backups
+from ckptkit.audit.ownership import with_its_checkpoint
+from ckptkit.audit.report import Report
 from ckptkit.audit.scope import Scope
-from ckptkit.audit.walk import Findings, verify_directory, with_backups
+from ckptkit.audit.walk import Survey, verify_directory
 from ckptkit.errors import NoCheckpointError
 from ckptkit.foreign.interface import identify
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import File, Folder
 from ckptkit.storage import PathLike, StorageOptions, locate
 
@@ -24,9 +26,8 @@ def verify(path: PathLike, *, quick: bool = False, storage_options: StorageOptio
 
 def verify_in(scope: Scope, path: str) -> Report:
     with scope.session() as session:
-        place = session.place(path)
-        if isinstance(place, File) and (owner := own_directory(place)):
-            place = Folder(session, path := owner)
+        place = with_its_checkpoint(session.place(path))
+        path = place.path
         found = verify_directory(scope, place) if isinstance(place, Folder) else _verify_file(place)
     if not found.items:
         raise NoCheckpointError(f"there is no checkpoint in {path}")
@@ -36,9 +37,8 @@ def verify_in(scope: Scope, path: str) -> Report:
     return Report(path, tuple(found.items), resume_from, scope.quick, tuple(filter(None, found.choices)))
 
 
-def _verify_file(file: File) -> Findings:
+def _verify_file(file: File) -> Survey:
     if file.entry.size is None:
-        return Findings()
-    finding = identify(file).check()
-    items = with_backups(file, as_item(finding, finding.position.step))
-    return Findings(items, [items[0] if items[0].is_sound else None])
+        return Survey()
+    items = with_backups(file, identify(file).check())
+    return Survey(items, [items[0] if items[0].is_sound else None])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from ckptkit.audit.report import Item
 from ckptkit.audit.scope import Scope
 from ckptkit.catalog import names, shared_copy
 from ckptkit.catalog.choice import VanishedError, read_record
@@ -11,6 +10,7 @@ from ckptkit.catalog.records import Committed, Record, Status, inspect
 from ckptkit.catalog.run import MAX_LISTINGS, Run
 from ckptkit.catalog.verification import check_files, problems_in
 from ckptkit.errors import DamageError, Problem
+from ckptkit.foreign.items import Item
 
 
 def verify_run(scope: Scope, run: Run) -> tuple[list[Item], Item | None]:
@@ -54,11 +54,16 @@ def verify_checkpoint(scope: Scope, record: Record) -> Item | None:
             return Item(record.path, "unreadable", checkpoint.step, checkpoint, note=str(error))
     if problems:
         return Item(record.path, "damaged", checkpoint.step, checkpoint, problems)
-    can_resume = not (checkpoint.weights_only or checkpoint.has_nan)
     damaged = [] if quick else problems_in(record, record.manifest.extras, scope.meter)
     note = f"its extras are damaged, which no resume needs: {DamageError(*damaged)}" if damaged else ""
     return Item(
-        record.path, "unchecked" if quick else "ok", checkpoint.step, checkpoint, note=note, can_resume=can_resume
+        record.path,
+        "unchecked" if quick else "ok",
+        checkpoint.step,
+        checkpoint,
+        note=note,
+        lacks_state=checkpoint.weights_only,
+        has_nan=checkpoint.has_nan,
     )
 
 
@@ -75,7 +80,7 @@ def verify_shared_copies(scope: Scope, records: Iterable[Record]) -> list[Item]:
         item = item or Item(copy.path, "damaged", problems=(Problem(names.MANIFEST, "it is gone"),))
         need = Problem(scope.storage.split(copy.path)[1], "without these frozen tensors a resume needs the same base")
         problems, note = (*item.problems, need) if item.problems else (), item.note or "the frozen tensors"
-        items.append(Item(item.path, item.status, problems=problems, note=note, kind="frozen", can_resume=False))
+        items.append(Item(item.path, item.status, problems=problems, note=note, kind="frozen", lacks_state=True))
     return items
 
 

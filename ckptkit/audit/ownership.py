@@ -11,6 +11,12 @@ def is_own_checkpoint(folder: Folder) -> bool:
     return is_checkpoint_directory(folder.session.storage, folder.path)
 
 
+def with_its_checkpoint(place: File | Folder) -> File | Folder:
+    """For a file of a checkpoint of ckptkit's, that checkpoint, which has its checksums. Any other place as it is."""
+    directory = own_directory(place) if isinstance(place, File) else None
+    return place if directory is None else Folder(place.session, directory)
+
+
 def own_directory(place: File | Folder) -> str | None:
     """The run or the checkpoint of ckptkit's that a place is, or is a file of. None if it is another tool's."""
     if isinstance(place, Folder):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ckptkit.audit.checkpoints import verify_checkpoint
-from ckptkit.audit.report import Item
 from ckptkit.audit.scope import Scope
 from ckptkit.catalog import names, pruning, retention, shared_copy
 from ckptkit.catalog.names import Slot
@@ -16,6 +15,7 @@ from ckptkit.catalog.records import Checkpoint, Committed, DanglingLinkError, Re
 from ckptkit.catalog.rules import Rule, describe
 from ckptkit.catalog.run import Run
 from ckptkit.errors import CheckpointError, DamageError, DirectoryInUseError, NoCheckpointError
+from ckptkit.foreign.items import Item
 
 
 @dataclass(frozen=True)

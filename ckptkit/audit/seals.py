@@ -11,8 +11,8 @@ from ckptkit.catalog.checked import CheckedFile
 from ckptkit.catalog.records import size_problem
 from ckptkit.catalog.verification import check_blocks
 from ckptkit.errors import CheckpointError, DamageError, FormatError, Problem, warn
-from ckptkit.foreign.findings import WEIGHTS_ONLY, Finding
 from ckptkit.foreign.interface import FolderFormat, identify
+from ckptkit.foreign.items import WEIGHTS_ONLY, Item
 from ckptkit.foreign.places import File, Folder
 from ckptkit.formats import bounded_json, checksums, manifest, safetensors, seal
 from ckptkit.formats.manifest import FileRecord, NewerFormatError
@@ -65,20 +65,20 @@ def sealed_names(scope: Scope, folder: Folder) -> set[str]:
         return set(folder.entries)
 
 
-def check_sealed(scope: Scope, found: FolderFormat) -> Finding:
+def check_sealed(scope: Scope, found: FolderFormat) -> Item:
     """The seal alone decides whether the folder is intact. Its format still says whether it can be resumed from."""
-    path, kind = found.place.path, found.kind
+    path = found.place.path
     try:
         sealed = read_seal(scope.storage, path)
     except FormatError as error:
-        return Finding(path, kind, "damaged", (Problem(seal.NAME, str(error)),))
+        return found.item("damaged", (Problem(seal.NAME, str(error)),))
     except NewerFormatError as error:
-        return Finding(path, kind, "unreadable", note=str(error))
+        return found.item("unreadable", note=str(error))
     if problems := tuple(problem for file in sealed.files for problem in _check(scope, path, file, sealed.block_size)):
-        return Finding(path, kind, "damaged", problems)
+        return found.item("damaged", problems)
     with replace(scope, quick=True).session() as session:
         unsealed = identify(Folder(session, path))
-        facts = unsealed.check() if unsealed.is_checkpoint else Finding(path, kind)
+        facts = unsealed.check() if unsealed.is_checkpoint else found.item("ok")
     is_weights_only = sealed.weights_only or (facts.lacks_state and facts.is_sound)
     was_damaged = bool(facts.problems) and not is_weights_only
     notes = {WEIGHTS_ONLY: is_weights_only, "has NaN": sealed.has_nan, "but was damaged already": was_damaged}

@@ -6,22 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ckptkit.foreign import naming
-from ckptkit.foreign.findings import Finding
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import Item
+from ckptkit.foreign.naming import EpochAndStep
 
 _LIGHTNING = "lightning"
 _COMPANION = re.compile(r"(?<![a-z])(opt|optim|optimizer|scheduler|scaler)(?![a-z])", re.IGNORECASE)
 _UNCLEAR = "the order of its series is unclear: neither the names nor the contents tell which is the newest"
 
-Key = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Member:
-    """A checkpoint, with the step that its contents or its name give it."""
-
-    finding: Finding
-    step: int | None
+OrderKey = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -31,13 +23,13 @@ class Series:
     `members` are oldest first. `choice` is the one to resume from, if there is one and the order is clear.
     """
 
-    members: list[Member]
-    choice: Member | None
+    members: list[Item]
+    choice: Item | None
 
 
-def arrange(findings: Sequence[Finding]) -> tuple[list[Member], list[Series]]:
+def arrange(items: Sequence[Item]) -> tuple[list[Item], list[Series]]:
     """The checkpoints that stand alone, and the series. Names that differ only in their numbers make a series."""
-    groups, alone = _grouped(sorted(findings, key=lambda finding: finding.path))
+    groups, alone = _grouped(sorted(items, key=lambda item: item.path))
     # A script may save model_5.pt and optimizer_5.pt. It can resume only from a number that has both.
     companions = {
         pattern: {naming.counters_in(_name(each)) for each in group if each.is_sound}
@@ -51,10 +43,10 @@ def arrange(findings: Sequence[Finding]) -> tuple[list[Member], list[Series]]:
         complete = own.intersection(*(numbers for numbers in companions.values() if numbers & own))
         ordered = in_order(group, {each for each in group if naming.counters_in(_name(each)) not in complete})
         series.append(replace(ordered, choice=None) if pattern in companions else ordered)
-    return [Member(finding, finding.position.step) for finding in alone], series
+    return alone, series
 
 
-def in_order(group: Sequence[Finding], incomplete: Collection[Finding] = ()) -> Series:
+def in_order(group: Sequence[Item], incomplete: Collection[Item] = ()) -> Series:
     """One series, in the order of the steps inside its files, or else of the epochs and steps in their names.
 
     The `incomplete` members are never chosen.
@@ -66,44 +58,44 @@ def in_order(group: Sequence[Finding], incomplete: Collection[Finding] = ()) -> 
     rivals = _rivals(good, keys) if choice and not choice.is_current else set()
     counted = _counted_steps(group)
     members = [
-        Member(_with_note(each, _UNCLEAR) if each in rivals else each, _first_known(each, counted.get(each)))
+        replace(_with_note(each, _UNCLEAR) if each in rivals else each, step=_first_known(each, counted.get(each)))
         for each in ordered
     ]
     return Series(members, None if rivals or choice is None else members[ordered.index(choice)])
 
 
-def _grouped(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[Finding]]:
-    groups: dict[str, list[Finding]] = {}
+def _grouped(items: Sequence[Item]) -> tuple[dict[str, list[Item]], list[Item]]:
+    groups: dict[str, list[Item]] = {}
     alone, aliases = [], []
-    has_lightning = any(finding.kind == _LIGHTNING for finding in findings)
-    for finding in findings:
-        name = _name(finding)
-        if finding.kind == _LIGHTNING or (has_lightning and name.endswith(".ckpt")):
-            groups.setdefault(_LIGHTNING, []).append(finding)  # whatever their names, as with last.ckpt
+    has_lightning = any(item.kind == _LIGHTNING for item in items)
+    for item in items:
+        name = _name(item)
+        if item.kind == _LIGHTNING or (has_lightning and name.endswith(".ckpt")):
+            groups.setdefault(_LIGHTNING, []).append(item)  # whatever their names, as with last.ckpt
         elif naming.is_part_of_one(name):
-            alone.append(finding)
+            alone.append(item)
         elif (pattern := naming.series_pattern(name)) != name:
-            groups.setdefault(pattern, []).append(finding)
+            groups.setdefault(pattern, []).append(item)
         else:
-            aliases.append(finding)
-    for finding in aliases:
-        pattern_to_join = _series_of_alias(finding, groups)
-        (groups.setdefault(pattern_to_join, []) if pattern_to_join else alone).append(finding)
+            aliases.append(item)
+    for item in aliases:
+        pattern_to_join = _series_of_alias(item, groups)
+        (groups.setdefault(pattern_to_join, []) if pattern_to_join else alone).append(item)
     for pattern, (first, *others) in list(groups.items()):
         if not others and pattern != _LIGHTNING and not naming.is_numbered_checkpoint(_name(first)):
             alone += groups.pop(pattern)
-    return groups, sorted(alone, key=lambda finding: finding.path)
+    return groups, sorted(alone, key=lambda item: item.path)
 
 
-def _series_of_alias(finding: Finding, groups: dict[str, list[Finding]]) -> str | None:
+def _series_of_alias(item: Item, groups: dict[str, list[Item]]) -> str | None:
     """The series of a name such as "last.pt". It joins one only if the contents can place it there."""
 
-    def is_comparable(group: list[Finding]) -> bool:
-        sound = [each for each in (*group, finding) if each.is_sound]
+    def is_comparable(group: list[Item]) -> bool:
+        sound = [each for each in (*group, item) if each.is_sound]
         fields = {tuple(number is None for number in each.position) for each in sound}
         return len(fields) == 1 and bool(sound[0].position.key)
 
-    if (own := naming.alias_pattern(_name(finding))) is None or (finding.is_sound and not finding.position.key):
+    if (own := naming.alias_pattern(_name(item))) is None or (item.is_sound and not item.position.key):
         return None
     if own in groups:
         return own if is_comparable(groups[own]) else None
@@ -112,17 +104,17 @@ def _series_of_alias(finding: Finding, groups: dict[str, list[Finding]]) -> str 
     return alike[0] if len(alike) == 1 and is_comparable(groups[alike[0]]) else own
 
 
-def _order_keys(group: Sequence[Finding]) -> dict[Finding, Key]:
+def _order_keys(group: Sequence[Item]) -> dict[Item, OrderKey]:
     """A key for each member that can be placed, from the best evidence that all the sound ones have."""
     sound = [each for each in group if each.is_sound] or list(group)
     by_name = _keys_from_names(group)
     with_step = {each: _known_position(each) for each in group if _known_position(each).step is not None}
-    if any(each.position.step is not None for each in sound) and all(each in with_step for each in sound):
+    if any(each.step is not None for each in sound) and all(each in with_step for each in sound):
         has_epochs = all(with_step[each].epoch is not None for each in sound)
         keys = {each: found.key if has_epochs else found.key[-1:] for each, found in with_step.items()}
         keys = {each: key for each, key in keys.items() if len(key) == 1 + has_epochs}
-    elif all(each.position.epoch is not None and not naming.position_in(_name(each)).key for each in sound):
-        keys = {each: each.position.key[:1] for each in group if each.position.epoch is not None}
+    elif all(each.epoch is not None and not naming.position_in(_name(each)).key for each in sound):
+        keys = {each: each.position.key[:1] for each in group if each.epoch is not None}
     else:
         return by_name
     keys = {each: (*key, _is_last(each), *by_name.get(each, ())) for each, key in keys.items()}
@@ -133,14 +125,14 @@ def _order_keys(group: Sequence[Finding]) -> dict[Finding, Key]:
     return keys
 
 
-def _known_position(finding: Finding) -> Position:
-    if finding.position.step is not None:
-        return finding.position
-    named = naming.position_in(_name(finding))
-    return named._replace(epoch=None) if finding.kind == _LIGHTNING else named
+def _known_position(item: Item) -> EpochAndStep:
+    if item.step is not None:
+        return item.position
+    named = naming.position_in(_name(item))
+    return named._replace(epoch=None) if item.kind == _LIGHTNING else named
 
 
-def _keys_from_names(group: Sequence[Finding]) -> dict[Finding, Key]:
+def _keys_from_names(group: Sequence[Item]) -> dict[Item, OrderKey]:
     """Labelled epochs and steps, and then the other whole numbers, provided that those all tell the same order."""
     labelled = {each: naming.position_in(_name(each)).key for each in group}
     counters = {each: naming.counters_in(_name(each)) for each in group}
@@ -151,12 +143,12 @@ def _keys_from_names(group: Sequence[Finding]) -> dict[Finding, Key]:
     return {each: key for each, key in labelled.items() if key}
 
 
-def _is_last(finding: Finding) -> bool:
+def _is_last(item: Item) -> bool:
     """Lightning writes last.ckpt after any other file of the same step."""
-    return _name(finding).startswith("last")
+    return _name(item).startswith("last")
 
 
-def _rivals(good: list[Finding], keys: dict[Finding, Key]) -> set[Finding]:
+def _rivals(good: list[Item], keys: dict[Item, OrderKey]) -> set[Item]:
     """The good members of which any may be the newest. It is empty if the last of them surely is."""
     if not all(each in keys for each in good):
         return set(good) if len(good) > 1 else set()
@@ -165,7 +157,7 @@ def _rivals(good: list[Finding], keys: dict[Finding, Key]) -> set[Finding]:
     return tied if len(tied) > 1 and not all(each.position.key for each in tied) else set()
 
 
-def _counted_steps(group: Sequence[Finding]) -> dict[Finding, int]:
+def _counted_steps(group: Sequence[Item]) -> dict[Item, int]:
     """The first whole number that differs between the names, to stand in for a step that nothing labels."""
     counters = {each: naming.counters_in(_name(each)) for each in group if each.kind != _LIGHTNING}
     counters = {each: numbers for each, numbers in counters.items() if numbers}
@@ -174,14 +166,14 @@ def _counted_steps(group: Sequence[Finding]) -> dict[Finding, int]:
     return {each: numbers[index] for each, numbers in counters.items()}
 
 
-def _first_known(finding: Finding, counted: int | None) -> int | None:
-    step = _known_position(finding).step
+def _first_known(item: Item, counted: int | None) -> int | None:
+    step = _known_position(item).step
     return counted if step is None else step
 
 
-def _with_note(finding: Finding, note: str) -> Finding:
-    return replace(finding, note="; ".join(filter(None, (finding.note, note))))
+def _with_note(item: Item, note: str) -> Item:
+    return replace(item, note="; ".join(filter(None, (item.note, note))))
 
 
-def _name(finding: Finding) -> str:
-    return os.path.basename(finding.path)
+def _name(item: Item) -> str:
+    return os.path.basename(item.path)

@@ -7,10 +7,11 @@ from typing import Any
 import click
 
 from ckptkit.audit import Scope, opening
-from ckptkit.audit.ownership import own_directory
-from ckptkit.cli import common, picking
+from ckptkit.audit.ownership import with_its_checkpoint
+from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, FormatError
+from ckptkit.foreign.interface import Wanted
 from ckptkit.progress import Meter
 from ckptkit.storage import locate, system
 
@@ -63,10 +64,9 @@ def diff(first: str, second: str, as_json: bool, storage_options: dict[str, Any]
 
 
 def _open(given: str, storage_options: dict[str, Any], opened: ExitStack) -> Any:
-    from ckptkit.compare.leaves import flatten_checkpoint, flatten_foreign
+    from ckptkit.compare.leaves import flatten
 
     storage, path = locate(given, storage_options)
     place = opened.enter_context(Scope(storage).session(loading=True)).place(path)
-    if (own := own_directory(place)) is None:
-        return flatten_foreign(opening.select(place)[0], opened)
-    return picking.read_for_showing(storage, own, lambda record: flatten_checkpoint(record, opened))
+    selection = opening.select(with_its_checkpoint(place), Wanted())
+    return selection.read(lambda found: flatten(found.open(), found.place.path, opened))

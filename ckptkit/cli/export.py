@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 from ckptkit.audit import Scope, opening
-from ckptkit.audit.ownership import own_directory
-from ckptkit.catalog.records import Committed
-from ckptkit.catalog.run import Run
-from ckptkit.cli import common, picking
+from ckptkit.audit.ownership import with_its_checkpoint
+from ckptkit.cli import common
 from ckptkit.cli.common import best_option, json_option, say, storage_option
+from ckptkit.cli.wanted import picker_for
 from ckptkit.errors import abbreviate
+from ckptkit.foreign.interface import Format, Wanted
 from ckptkit.progress import Meter, size_text
 from ckptkit.storage import locate, system
 
@@ -64,29 +64,19 @@ def export(
     system.allow_many_open_files()  # every rank's shards stay open
     storage, path = locate(source, storage_options)
     with Meter("Exporting", None) as meter, Scope(storage, meter=meter).session(loading=True) as session:
-        place = session.place(path)
-        if (own := own_directory(place)) is None:
-            common.refuse_choice(path, step, best)
-            found, key = opening.select(place, key, weights=True)
-            opening.check_limits(found)
+        wanted = Wanted(weights=True, key=key, picker=picker_for(step, best))
+        selection = opening.select(with_its_checkpoint(session.place(path)), wanted)
+        selection.check_limits()
 
-        from ckptkit.convert import sources
         from ckptkit.convert.export import Export, Exported
-        from ckptkit.convert.foreign_source import from_foreign
-        from ckptkit.weights.from_checkpoint import needs_only_weights
 
-        def from_checkpoint(record: Committed) -> tuple[str, Exported]:
-            with sources.from_checkpoint(record, key) as weights:
-                return record.path, target.write(weights, meter)
+        def write(found: Format) -> tuple[str, Exported]:
+            weights = found.open_weights(selection.wanted.key)
+            return weights.path if weights.contents else path, target.write(weights, meter)
 
         new_dtype = _DTYPES.get(dtype or "", dtype)
         target = Export(*locate(destination, storage_options), new_dtype, max_shard_size, overwrite=force)
-        if own is None:
-            with from_foreign(found, key) as weights:
-                exported = target.write(weights, meter)
-        else:
-            thin = needs_only_weights(Run(storage, own), key)
-            path, exported = picking.read_chosen(storage, own, from_checkpoint, step=step, best=best, weights=thin)
+        path, exported = selection.read(write)
     if as_json:
         common.print_json({"ok": True, "source": path, **asdict(exported)})
     else:

@@ -5,14 +5,12 @@ from typing import Any
 import click
 
 from ckptkit.audit import Scope, opening
-from ckptkit.audit.ownership import own_directory
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.run import Run
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
-from ckptkit.foreign.interface import Format
-from ckptkit.foreign.naming import Position, position_in
-from ckptkit.foreign.places import Folder
+from ckptkit.foreign.interface import Format, Wanted
+from ckptkit.foreign.naming import EpochAndStep, position_in
 from ckptkit.progress import Meter
 from ckptkit.storage import locate
 
@@ -56,13 +54,10 @@ def import_(
         from ckptkit.convert import importing
         from ckptkit.convert.foreign_state import ForeignState
 
-        with opening.checked(found):
-            source = ForeignState(found, trust=trust)
-            entries = importing.rearranged(source.entries, dict(each.split("=", 1) for each in renames), drops)
-            last_step = _recorded_step(path, place.name, source.position) if step is None else step
-            return importing.save_into(target, last_step, source.build(entries), weights, meter, source.bind), [
-                *entries
-            ]
+        source = ForeignState(found, trust=trust)
+        entries = importing.rearranged(source.entries, dict(each.split("=", 1) for each in renames), drops)
+        last_step = _recorded_step(path, place.name, source.position) if step is None else step
+        return importing.save_into(target, last_step, source.build(entries), weights, meter, source.bind), [*entries]
 
     if not all("=" in each for each in renames):
         raise click.BadParameter("it must be OLD=NEW", param_hint="--rename")
@@ -70,17 +65,18 @@ def import_(
     storage, path = locate(file, storage_options)
     with Meter("Importing", None) as meter, Scope(storage, meter=meter).session(loading=True) as session:
         place = session.place(path)
-        if isinstance(place, Folder) and own_directory(place):
+        selection = opening.select(place, Wanted())
+        if selection.found.kind == "ckptkit":
             raise ValueError(f"{path} is ckptkit's own already, and needs no import")
-        opening.check_limits(selected := opening.select(place)[0])
-        checkpoint, names = opening.use_intact(selected, save)
+        selection.check_limits()
+        checkpoint, names = selection.read(save, or_backup=True)
     if as_json:
         common.print_json({"ok": True, **common.checkpoint_as_json(checkpoint), "entries": names})
     else:
         say(f"Imported step {checkpoint.step} as {checkpoint.path}. Restore it into a state with: {', '.join(names)}.")
 
 
-def _recorded_step(path: str, name: str, inside: Position) -> int:
+def _recorded_step(path: str, name: str, inside: EpochAndStep) -> int:
     """The step in the contents, or else in the name. A step that a name gives beside an epoch may count within it."""
     if inside.step is not None:
         return inside.step

@@ -5,13 +5,11 @@ from typing import Any
 import click
 
 from ckptkit.audit import Scope, opening
-from ckptkit.audit.outlines import outline_checkpoint
-from ckptkit.audit.ownership import own_directory
-from ckptkit.catalog.records import Committed
-from ckptkit.cli import common, picking
+from ckptkit.cli import common
 from ckptkit.cli.common import best_option, json_option, printable, storage_option
+from ckptkit.cli.wanted import picker_for
+from ckptkit.foreign.interface import Wanted
 from ckptkit.foreign.outline import Row
-from ckptkit.foreign.places import Folder
 from ckptkit.progress import size_text
 from ckptkit.storage import locate
 
@@ -38,13 +36,8 @@ def inspect(
     """
     storage, path = locate(path, storage_options)
     with Scope(storage, quick=True).session() as session:
-        place = session.place(path)
-        if isinstance(place, Folder) and own_directory(place):
-            path, rows, info = picking.read_for_showing(storage, path, _outline_own, step=step, best=best)
-        else:
-            common.refuse_choice(path, step, best)
-            with opening.checked(opening.select(place)[0]) as found:
-                path, rows, info = found.place.path, found.outline(), {}
+        selection = opening.select(session.place(path), Wanted(picker=picker_for(step, best)))
+        path, rows, info = selection.read(lambda found: (found.place.path, found.outline(), found.info()))
     rows = [row for row in rows if depth is None or len(row.path) <= depth]
     if as_json:
         common.print_json({"ok": True, "path": path, "info": info, "nodes": list(map(vars, rows))})
@@ -57,10 +50,6 @@ def inspect(
     if info:
         click.echo("\ninfo, which is recorded and never restored")
         common.print_table([(f"  {key}", _summary(Row((), "value", value=value))) for key, value in info.items()])
-
-
-def _outline_own(record: Committed) -> tuple[str, list[Row], dict[str, Any]]:
-    return record.path, outline_checkpoint(record), dict(record.checkpoint.info)
 
 
 def _summary(row: Row) -> str:

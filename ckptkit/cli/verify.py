@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ckptkit.audit import Item, Report, Scope, verify_in
-from ckptkit.audit.report import ADVICE
+from ckptkit.audit.fallback import ADVICE
 from ckptkit.catalog.names import parse_slot
 from ckptkit.cli import common
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, json_option, say, storage_option
@@ -16,6 +16,7 @@ from ckptkit.progress import Meter, size_text
 from ckptkit.storage import locate
 from ckptkit.storage.urls import without_credentials
 
+_JSON_FIELDS = ("path", "status", "step", "checkpoint", "problems", "note", "kind", "can_resume")
 _RESUMED = ("trainer", "lightning", "folder")
 """The kinds of item that someone may have expected to resume from."""
 
@@ -116,7 +117,9 @@ def _details(item: Item) -> str:
 
 def _as_json(reports: list[Report]) -> dict[str, Any]:
     def fields(item: Item) -> dict[str, Any]:
-        return {**asdict(item), "checkpoint": item.checkpoint and common.checkpoint_as_json(item.checkpoint)}
+        values = {name: getattr(item, name) for name in _JSON_FIELDS}
+        checkpoint = item.checkpoint and common.checkpoint_as_json(item.checkpoint)
+        return {**values, "checkpoint": checkpoint, "problems": list(map(asdict, item.problems))}
 
     chosen = reports[0].resume_from if len(reports) == 1 else None
     return {

@@ -15,7 +15,7 @@ from ckptkit.progress import Meter
 from ckptkit.state.values import torch_name
 from ckptkit.tensors.read import in_batches
 
-Kind = Literal["only in A", "only in B", "shape", "dtype", "value", "elements"]
+DifferenceKind = Literal["only in A", "only in B", "shape", "dtype", "value", "elements"]
 
 _BATCH_SIZE = 32 << 20
 _PIECE = 1 << 19
@@ -27,7 +27,7 @@ class Difference:
     """One key at which the checkpoints differ. `a` and `b` describe what each has there."""
 
     keys: Keys
-    kind: Kind
+    kind: DifferenceKind
     a: str | None
     b: str | None
     rank: int = 0
@@ -105,7 +105,7 @@ def _compare_leaves(a: Mapping[Keys, Any], b: Mapping[Keys, Any], rank: int, res
         result.counts[_entry_of(keys)] = result.counts.get(_entry_of(keys), 0) + 1
         left, right = a.get(keys), b.get(keys)
         if keys not in a or keys not in b:
-            kind: Kind = "only in A" if keys in a else "only in B"
+            kind: DifferenceKind = "only in A" if keys in a else "only in B"
             ours, theirs = (_describe(each[keys]) if keys in each else None for each in (a, b))
             found[keys] = Difference(keys, kind, ours, theirs, rank)
         elif isinstance(left, Unread) and isinstance(right, Unread) and left.shape == right.shape:

@@ -1,31 +1,26 @@
 """Any checkpoint as a flat mapping from key paths to plain values and unread tensors."""
 
-import base64
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ckptkit.audit import opening
+from ckptkit.audit import own_tree
 from ckptkit.catalog import names
 from ckptkit.catalog.checked import damage_in
 from ckptkit.catalog.contents import Contents
 from ckptkit.catalog.records import Committed
-from ckptkit.errors import FormatError, UnsupportedStateError
+from ckptkit.errors import UnsupportedStateError
 from ckptkit.foreign import numpy_values, tree
-from ckptkit.foreign.interface import Format
-from ckptkit.formats.tree import Node
-from ckptkit.progress import Meter
-from ckptkit.restore.frozen import drop_unsaved, open_source
-from ckptkit.state import values
+from ckptkit.state.decode import Decoder
 from ckptkit.state.wrappers import guess_plain_keys
-from ckptkit.tensors.lazy import check_growth, read_tensor, torch_dtype
-from ckptkit.tensors.memory import DTYPES
+from ckptkit.tensors.lazy import check_growth, torch_dtype
+from ckptkit.weights.reading import ReadTensors, tensor_reader
 
 Keys = tuple[str, ...]
 
@@ -33,7 +28,6 @@ GENERATORS = "global random numbers"
 """The name that stands for the global generators among the entries."""
 
 _BUILT_FROM_ONE_CONTAINER = ("Counter", "set", "frozenset", "torch.Size")
-_NOT_CONTENTS = ("type", "class", "about", "device", "stride", "parameter", "requires_grad", "factory", "coalesced")
 
 
 @dataclass(frozen=True)
@@ -43,7 +37,7 @@ class Unread:
     dtype: torch.dtype
     shape: tuple[int, ...]
     source: Any
-    read: Callable[[list[Any]], list[Tensor]] = field(compare=False)
+    read: ReadTensors = field(compare=False)
 
     @property
     def nbytes(self) -> int:
@@ -77,70 +71,24 @@ class Flat:
     of_rank: Callable[[int, ExitStack], "Flat"] | None = None
 
 
-def flatten_checkpoint(record: Committed, opened: ExitStack, rank: int = 0) -> Flat:
-    """A checkpoint of ckptkit's, or as a later rank saw it. Its files stay open in `opened`."""
-    manifest = record.manifest
-    contents = opened.enter_context(Contents(record, rank, manifest.world_size if rank else 1))
-    drop_unsaved(contents)
-    read = open_source(contents, Meter(), opened)[0].read
-
-    def walk(node: Node, keys: Keys) -> Iterator[tuple[Keys, Any]]:
-        if type(node) is list:
-            yield from _each(enumerate(node), keys, walk)
-        elif type(node) is not dict:
-            yield keys, node
-        elif (kind := node.get("type")) == "tensor":
-            _, dtype, shape, _ = contents.tensor(node["name"])
-            yield keys, Unread(DTYPES[dtype], shape, node["name"], read)
-        elif kind in values.DECODERS:
-            value = values.DECODERS[kind](node["value"])
-            yield from walk(list(value), keys) if kind == "Size" else [(keys, _as_plain(value))]
-        elif "map" in node or "pairs" in node:
-            yield from _each(node["map"].items() if "map" in node else node["pairs"], keys, walk)
-        elif kind in ("bytes", "bytearray") and type(node["data"]) is str:
-            yield keys, base64.b64decode(node["data"])
-        elif kind == "numpy.scalar" and type(node["data"]) is type(node["dtype"]) is str:
-            yield keys, _as_plain(np.frombuffer(base64.b64decode(node["data"]), node["dtype"]).item())
-        elif inner := next((key for key in ("of", "items") if key in node), None):
-            yield from walk(node[inner], keys)
-        else:
-            parts = {key: child for key, child in node.items() if key not in _NOT_CONTENTS}
-            yield from walk(*parts.values(), keys) if len(parts) == 1 else _each(parts.items(), keys, walk)  # type: ignore[call-arg]
-
-    with damage_in(names.state_tree(rank)):
-        try:
-            leaves = dict(_each(contents.entries.items(), (), walk)) if contents.entries else {}
-            generators = {} if contents.rng is None else dict(walk(contents.rng, (GENERATORS,)))
-        except (ValueError, LookupError, AttributeError, TypeError) as error:
-            raise FormatError(f"its tree cannot be followed: {error!r}") from None
-    # A tensor that was saved nowhere is known by its checksums alone.
-    for name, each in contents.left_out.items():
-        if not each.is_copied:
-            keys = tuple(name.split("/")) if "/" in name else (str(manifest.weights_entry), name)
-            leaves[keys] = Text(f"a frozen tensor with the checksum {' '.join(each.checksums.values())}")
-    return Flat(
-        record.path,
-        leaves,
-        manifest.weights_entry,
-        world_size=manifest.world_size,
-        generators=generators,
-        merged=contents.merged,
-        per_rank=manifest.per_rank,
-        of_rank=lambda rank, opened: flatten_checkpoint(record, opened, rank),
-    )
-
-
-def flatten_foreign(found: Format, opened: ExitStack) -> Flat:
-    """Another tool's checkpoint, which is checked first."""
-    path, contents = found.place.path, opened.enter_context(opening.checked(found)).open()
-    if contents.why_no_weights:
-        raise UnsupportedStateError(f"{path} {contents.why_no_weights}")
+def flatten(opened_tree: tree.Tree, path: str, opened: ExitStack) -> Flat:
+    """The leaves of the open checkpoint at `path`. What it takes to read its tensors stays open in `opened`."""
+    if opened_tree.why_no_weights:
+        raise UnsupportedStateError(f"{path} {opened_tree.why_no_weights}")
+    root, contents = opened_tree.root, opened_tree.contents
+    read = tensor_reader(contents, opened)
 
     def walk(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
         if isinstance(node, tree.LazyTensor):
-            yield keys, Unread(torch_dtype(node), node.shape, node, _read_lazy)
+            yield keys, Unread(torch_dtype(node), node.shape, node, read)
+        elif isinstance(node, tree.Labelled):
+            yield from walk(node.value, keys)
+        elif isinstance(node, tree.Encoded):
+            yield from walk(_decoded(node, keys), keys)
         elif isinstance(node, tree.NumpyValue):
             yield keys, _from_numpy(node)
+        elif isinstance(node, tree.UnsavedTensor):
+            yield keys, Text(node.type)
         elif isinstance(node, tree.OpaqueTensor) and not any(map(tree.is_tensor, _below(node))):
             raise UnsupportedStateError(f"{'.'.join(keys)} in {path} is a {node.type}, whose values cannot be read")
         elif isinstance(node, tree.Opaque) and node.type in _BUILT_FROM_ONE_CONTAINER and list(node.children) == [0]:
@@ -148,15 +96,34 @@ def flatten_foreign(found: Format, opened: ExitStack) -> Flat:
         elif isinstance(node, tree.Opaque) and not node.children:
             yield keys, Text(node.type)
         elif isinstance(node, dict | list | tuple | tree.Opaque):
-            yield from _each(_without_wrappers(tree.children_of(node)), keys, walk)
+            children = tree.children_of(node)
+            yield from _each(children.items() if contents else _without_wrappers(children), keys, walk)
         else:
             yield keys, node
 
-    tree.check_expansion(contents.root)
-    leaves = dict(walk(contents.root, ()))
-    check_growth({each.source for each in leaves.values() if isinstance(each, Unread) and each.read is _read_lazy})
-    is_bare = all(len(keys) == 1 and isinstance(leaf, Unread) for keys, leaf in leaves.items())
-    return Flat(path, leaves, is_bare=is_bare)
+    tree.check_expansion(root)
+    leaves = dict(walk(root, ()))
+    check_growth({each.source for each in leaves.values() if isinstance(each, Unread) and each.read is read})
+    if contents is None:
+        is_bare = all(len(keys) == 1 and isinstance(leaf, Unread) for keys, leaf in leaves.items())
+        return Flat(path, leaves, is_bare=is_bare)
+    record, manifest = contents.record, contents.manifest
+    return Flat(
+        path,
+        leaves if contents.entries else {},
+        manifest.weights_entry,
+        world_size=manifest.world_size,
+        generators=dict(walk(own_tree.converted(contents.rng, contents), (GENERATORS,))) if contents.rng else {},
+        merged=contents.merged,
+        per_rank=manifest.per_rank,
+        of_rank=lambda rank, opened: flatten_checkpoint(record, opened, rank),
+    )
+
+
+def flatten_checkpoint(record: Committed, opened: ExitStack, rank: int = 0) -> Flat:
+    """The leaves of a checkpoint of ckptkit's, or those that a later rank saw. Its files stay open in `opened`."""
+    contents = opened.enter_context(Contents(record, rank, record.manifest.world_size if rank else 1))
+    return flatten(own_tree.tree_of(contents), record.path, opened)
 
 
 def _each(children: Any, keys: Keys, walk: Callable[[Any, Keys], Iterator[Any]]) -> Iterator[tuple[Keys, Any]]:
@@ -182,8 +149,17 @@ def _below(node: Any) -> Iterator[Any]:
     return tree.tensors_in(list(node.children.values()))
 
 
-def _as_plain(value: Any) -> Any:
-    return value if isinstance(value, bool | int | float | bytes | str) else Text(str(value))
+def _decoded(encoded: tree.Encoded, keys: Keys) -> Any:
+    """A small value of ckptkit's, in the form in which another tool's checkpoint would give it."""
+    with damage_in(names.state_tree(0)):
+        value = Decoder({}).decode(encoded.node, keys)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bytearray):
+        return bytes(value)
+    if isinstance(value, datetime) and value.fold:
+        return Text(f"{value}, the second time that the clock showed it")
+    return value if isinstance(value, bool | int | float | bytes | str | torch.Size) else Text(str(value))
 
 
 def _from_numpy(node: tree.NumpyValue) -> Any:
@@ -192,7 +168,3 @@ def _from_numpy(node: tree.NumpyValue) -> Any:
     array = np.frombuffer(node.data, node.dtype).reshape(node.shape, order="F" if node.is_fortran else "C")
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     return Unread(tensor.dtype, node.shape, tensor, list)
-
-
-def _read_lazy(tensors: list[tree.LazyTensor]) -> list[Tensor]:
-    return list(map(read_tensor, tensors))

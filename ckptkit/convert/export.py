@@ -15,20 +15,24 @@ from ckptkit.catalog import commit, extras
 from ckptkit.catalog.copying import copy_file
 from ckptkit.catalog.records import Committed
 from ckptkit.convert.confirming import confirm_readable
-from ckptkit.convert.sources import Stored, Weights
+from ckptkit.convert.plain_tensors import plain_tensors
 from ckptkit.errors import DamageError, UnsupportedStateError, abbreviate, warn
 from ckptkit.foreign.accelerate import AccelerateFolder
 from ckptkit.foreign.interface import identify
 from ckptkit.foreign.naming import SHARD
 from ckptkit.foreign.places import Folder
 from ckptkit.foreign.trainer import TrainerFolder
+from ckptkit.foreign.tree import LazyTensor
+from ckptkit.foreign.weights import SavedWeights
 from ckptkit.formats import safetensors, seal, weight_index
 from ckptkit.formats.manifest import EXTRAS, FileRecord
 from ckptkit.progress import Meter
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
 from ckptkit.storage.streams import write_stream
+from ckptkit.tensors.lazy import torch_dtype
 from ckptkit.tensors.memory import DTYPE_NAMES, bytes_of
 from ckptkit.tensors.read import in_batches
+from ckptkit.weights.reading import ReadTensors, tensor_reader
 
 _SUFFIX = ".safetensors"
 _BATCH_SIZE = 64 << 20
@@ -36,6 +40,8 @@ _BATCH_SIZE = 64 << 20
 
 @dataclass(frozen=True)
 class Exported:
+    """What an export wrote: its files, the number and the bytes of its tensors, and the names of its extras."""
+
     files: list[str]
     tensors: int
     size: int
@@ -64,19 +70,18 @@ class Export:
         if not overwrite and (taken := self._existing()):
             raise FileExistsError(errno.EEXIST, "It exists; --force replaces it", self._path(taken[0]))
 
-    def write(self, weights: Weights, meter: Meter) -> Exported:
+    def write(self, weights: SavedWeights, meter: Meter) -> Exported:
+        tensors, left_out = plain_tensors(weights)
+        checkpoint = weights.contents.record if weights.contents else None
         storage, earlier = self._storage, self._existing()
-        first_names: dict[Stored, str] = {}
-        ties = {
-            name: kept for name, each in weights.tensors.items() if (kept := first_names.setdefault(each, name)) != name
-        }
+        first_names: dict[LazyTensor, str] = {}
+        ties = {name: kept for name, each in tensors.items() if (kept := first_names.setdefault(each, name)) != name}
         if not first_names:
             raise UnsupportedStateError("there is no tensor to export")
         if odd := [name for each, name in first_names.items() if self._dtype_of(each) not in DTYPE_NAMES]:
-            advice = ": convert them with --dtype" if _can_convert(weights.tensors[odd[0]].dtype) else ""
-            raise UnsupportedStateError(
-                f"{abbreviate(odd, 3)} cannot be exported as {weights.tensors[odd[0]].dtype}{advice}"
-            )
+            dtype = torch_dtype(tensors[odd[0]])
+            advice = ": convert them with --dtype" if _can_convert(dtype) else ""
+            raise UnsupportedStateError(f"{abbreviate(odd, 3)} cannot be exported as {dtype}{advice}")
         if reserved := {safetensors.METADATA_KEY}.intersection(first_names.values()) | {"format"}.intersection(ties):
             raise UnsupportedStateError(f"safetensors reserves the name {reserved.pop()!r} for its own use")
         sizes = {name: math.prod(each.shape) * self._dtype_of(each).itemsize for each, name in first_names.items()}
@@ -86,17 +91,17 @@ class Export:
             f"{self._stem}{part * (len(groups) > 1)}{_SUFFIX}": group for part, group in zip(parts, groups, strict=True)
         }
 
-        extra_files = self._extras_of(weights.checkpoint)
+        extra_files = self._extras_of(checkpoint)
         meter.expect(sum(sizes.values()))
         storage.make_dir(self._directory)
         storage.remove_abandoned(self._directory)
         with ExitStack() as unpublished:  # none appears until all are written
+            read = tensor_reader(weights.contents, unpublished)
             for name, group in files.items():
                 members = set(group)
                 own_ties = {alias: kept for alias, kept in ties.items() if kept in members}
-                self._write_file(
-                    unpublished.enter_context(storage.create(self._path(name))), weights, group, own_ties, meter
-                )
+                writer = unpublished.enter_context(storage.create(self._path(name)))
+                self._write_file(writer, {each: tensors[each] for each in group}, read, own_ties, meter)
             if self._index in earlier:  # it must not be found beside a mixture of old and new shards
                 storage.remove(self._path(self._index))
                 storage.sync_dir(self._directory)
@@ -108,16 +113,12 @@ class Export:
             written.append(self._index)
         for name in set(earlier).difference(written):
             storage.remove(self._path(name))
-        laid = [
-            name
-            for name, file in extra_files.items()
-            if weights.checkpoint and self._lay(weights.checkpoint, file, name)
-        ]
+        laid = [name for name, file in extra_files.items() if checkpoint and self._lay(checkpoint, file, name)]
         commit.sync_ancestors(storage, self._path(written[0]))
         for message in weights.warnings:
             warn(message)
-        if weights.left_out:
-            warn(f"these are not tensors, and were left out: {abbreviate(weights.left_out)}")
+        if left_out:
+            warn(f"these are not tensors, and were left out: {abbreviate(left_out)}")
         return Exported(list(map(self._path, written)), len(sizes), sum(sizes.values()), laid)
 
     def _extras_of(self, checkpoint: Committed | None) -> dict[str, FileRecord]:
@@ -144,16 +145,15 @@ class Export:
         return True
 
     def _write_file(
-        self, writer: Writer, weights: Weights, names: list[str], ties: dict[str, str], meter: Meter
+        self, writer: Writer, stored: dict[str, LazyTensor], read: ReadTensors, ties: dict[str, str], meter: Meter
     ) -> None:
-        stored = {name: weights.tensors[name] for name in names}
         described = ((name, DTYPE_NAMES[self._dtype_of(each)], each.shape) for name, each in stored.items())
         opening, header = safetensors.lay_out(described, {**ties, "format": "pt"})
         with write_stream(writer) as stream:
             stream.write(opening)
             for spans in in_batches(header.spans, lambda span: span.end - span.start, _BATCH_SIZE):
                 batch = [span.name for span in spans]
-                tensors = weights.read([stored[name].identity for name in batch])[::-1]
+                tensors = read([stored[name] for name in batch])[::-1]
                 for name in batch:
                     for piece in self._converted(name, tensors.pop(), self._dtype_of(stored[name])):
                         meter.advance(stream.write(bytes_of(piece)))
@@ -170,8 +170,9 @@ class Export:
         if has_overflowed:
             warn(f"{name} has values beyond the range of {dtype}, which became infinite")
 
-    def _dtype_of(self, stored: Stored) -> torch.dtype:
-        return self._dtype if self._dtype and _can_convert(stored.dtype) else stored.dtype
+    def _dtype_of(self, stored: LazyTensor) -> torch.dtype:
+        dtype = torch_dtype(stored)
+        return self._dtype if self._dtype and _can_convert(dtype) else dtype
 
     def _path(self, name: str) -> str:
         return self._storage.join(self._directory, name)

@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from ckptkit.errors import StateMismatchError, UnsupportedStateError
 from ckptkit.foreign import positions
 from ckptkit.foreign.interface import Format
-from ckptkit.foreign.tree import LazyTensor, OpaqueModule, Origin, StoredTensor, check_expansion, is_tensor, tensors_in
+from ckptkit.foreign.tree import (
+    LazyTensor,
+    OpaqueModule,
+    PickleAddress,
+    StoredTensor,
+    check_expansion,
+    is_tensor,
+    tensors_in,
+)
 from ckptkit.foreign.weights import is_extra_state
 from ckptkit.state.capture import Captured
 from ckptkit.storage import Reader
@@ -84,7 +92,7 @@ class ForeignState:
         return self._values.build(root)
 
     def _load(self, file: Reader) -> Any:
-        root = self._values.load(Origin(file, ()))
+        root = self._values.load(PickleAddress(file, ()))
         counters = (
             {key: value for key, value in root.items() if key in positions.KEYS} if isinstance(root, dict) else {}
         )

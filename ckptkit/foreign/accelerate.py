@@ -6,8 +6,8 @@ from itertools import islice
 from ckptkit.errors import Problem
 from ckptkit.foreign import deepspeed, naming
 from ckptkit.foreign.composite import CompositeFolder
-from ckptkit.foreign.findings import MAX_MISSING_LISTED, Finding
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import MAX_MISSING_LISTED, Item
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
 from ckptkit.foreign.places import Folder
 
@@ -35,14 +35,14 @@ class AccelerateFolder(CompositeFolder):
         is_alike = has_optimizer and "config.json" not in folder.entries and not _MODEL_FILES.isdisjoint(folder.entries)
         return is_alike and not any("optimizer.bin" in each.entries for side in folder.neighbours for each in side)
 
-    def position(self) -> Position:
+    def position(self) -> EpochAndStep:
         """Accelerate records no step: the one among its generators counts batches within an accumulation."""
-        return next((self.findings[engine.name].position for engine in deepspeed.engines_in(self)), Position())
+        return next((self.items[engine.name].position for engine in deepspeed.engines_in(self)), EpochAndStep())
 
-    def examine(self) -> Finding:
-        engine_lacks_state = any(self.findings[engine.name].lacks_state for engine in deepspeed.engines_in(self))
-        finding = self.check_parts()
-        return finding.as_weights_only() if engine_lacks_state or not self._has_optimizer() else finding
+    def examine(self) -> Item:
+        engine_lacks_state = any(self.items[engine.name].lacks_state for engine in deepspeed.engines_in(self))
+        item = self.check_parts()
+        return item.as_weights_only() if engine_lacks_state or not self._has_optimizer() else item
 
     def missing_parts(self) -> list[Problem]:
         folder, neighbours = self.place, Neighbours.of(self.place, _has_own_files)

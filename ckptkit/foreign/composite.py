@@ -4,15 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem, abbreviate
 from ckptkit.foreign import naming, parts
-from ckptkit.foreign.findings import Finding, Kind, combined
 from ckptkit.foreign.interface import FolderFormat, Format, identify
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import Item, ItemKind, combined
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.parts import Part
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.tree import Tree
@@ -36,21 +35,21 @@ class CompositeFolder(FolderFormat):
     """A folder whose tree has an entry for each of its parts. The model's entry is called "model"."""
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "folder"
 
-    def position(self) -> Position:
+    def position(self) -> EpochAndStep:
         """How far training had got, where the folder's own files record it."""
-        return Position()
+        return EpochAndStep()
 
     def missing_parts(self) -> list[Problem]:
         """The files that the folder's own tool would need for a resume, and that are not there."""
         return []
 
-    def check_parts(self) -> Finding:
-        """One finding for all the parts, those that are missing included."""
+    def check_parts(self) -> Item:
+        """One item for all the parts, those that are missing included."""
         problems = self.missing_parts() + self._layout_problems
-        return replace(combined(self.place.path, self.kind, self.findings.values(), problems), position=self.position())
+        return combined(self.place.path, self.kind, self.items.values(), problems).at(self.position())
 
     def check_for_reading(self) -> None:
         if self._layout_problems:
@@ -117,8 +116,8 @@ class CompositeFolder(FolderFormat):
         return [found for found in self._search if isinstance(found, Part)]
 
     @cached_property
-    def findings(self) -> dict[str, Finding]:
-        """The finding for each part, by its name."""
+    def items(self) -> dict[str, Item]:
+        """The item for each part, by its name."""
         # A new instance for each check, so that the pickles of a thousand ranks are not all held at once.
         return {name: Part(name, identify(found.place)).check() for name, found in self.parts}
 

@@ -4,16 +4,15 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 from ckptkit.catalog.checked import damaged_tensors
 from ckptkit.errors import DamageError, FormatError, Problem, UnsupportedStateError
 from ckptkit.foreign import dcp_metadata, dcp_state, impostors, positions
-from ckptkit.foreign.dcp_metadata import Entry, Range
-from ckptkit.foreign.findings import Finding, Kind, combined
+from ckptkit.foreign.dcp_metadata import DcpItem, Range
 from ckptkit.foreign.interface import FolderFormat
+from ckptkit.foreign.items import Item, ItemKind, combined
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.torch_zip import ZipTorchFile
 from ckptkit.foreign.tree import Chunk, ChunkedTensor, Opaque, StoredTensor, Tree, item_size
@@ -41,22 +40,22 @@ class DcpFolder(FolderFormat):
         return folder.has_file(_METADATA) and b"torch.distributed" in folder.file(_METADATA).opening[:64]
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "dcp"
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         parts, problems = [], list(self._metadata[2])
         for name, ranges in self._ranges_by_file.items():
             try:
                 note = self._check_ranges(self._whole_file(name), ranges)
-                parts.append(Finding(self.place.path, self.kind, "unchecked" if note else "ok", note=note or ""))
+                parts.append(self.item("unchecked" if note else "ok", note=note or ""))
             except DamageError as damage:
                 problems += damage.problems
-        finding = combined(self.place.path, self.kind, parts, problems)
+        item = combined(self.place.path, self.kind, parts, problems)
         with suppress(FormatError, DamageError, UnsupportedStateError):
             counters = (entry for entry in self._metadata[0].values() if set(entry.keys) <= positions.KEYS)
-            finding = replace(finding, position=positions.position_in(self._nested(counters)))
-        return finding
+            item = item.at(positions.position_in(self._nested(counters)))
+        return item
 
     def check_for_reading(self) -> None:
         """Check the files' sizes. Each item's CRCs are checked when it is first read, and not otherwise."""
@@ -86,9 +85,9 @@ class DcpFolder(FolderFormat):
         return list(filter(_RANK_METADATA.fullmatch, self.place.entries))
 
     @cached_property
-    def _metadata(self) -> tuple[dict[str, Entry], list[Range], list[Problem]]:
+    def _metadata(self) -> tuple[dict[str, DcpItem], list[Range], list[Problem]]:
         """The items by their flat names, all the ranges, and what is wrong with the metadata files."""
-        entries: dict[str, Entry] = {}
+        entries: dict[str, DcpItem] = {}
         ranges, problems = [], [Problem(name, _UNFINISHED) for name in self._missing_metadata()]
         for name in self._metadata_names:
             try:
@@ -178,10 +177,10 @@ class DcpFolder(FolderFormat):
         except (FormatError, DamageError):
             raise DamageError(damaged_tensors(where.file, [where.item])) from None
 
-    def _nested(self, entries: Iterable[Entry]) -> dict[Any, Any]:
+    def _nested(self, entries: Iterable[DcpItem]) -> dict[Any, Any]:
         return dcp_state.nested((entry.keys, self._node(entry)) for entry in entries)
 
-    def _node(self, entry: Entry) -> Any:
+    def _node(self, entry: DcpItem) -> Any:
         if entry.dtype is None:
             where = entry.ranges.get(None)
             if where is None or where.is_transformed or not _looks_like_torchs(self._item_file(where).place):
@@ -201,7 +200,7 @@ class DcpFolder(FolderFormat):
             ],
         )
 
-    def _open_chunk(self, entry: Entry, box: Box) -> StoredTensor:
+    def _open_chunk(self, entry: DcpItem, box: Box) -> StoredTensor:
         where = entry.ranges[box]
         if where.is_transformed or self._whole_file(where.file).opening[8:9] == b"{":
             raise UnsupportedStateError(f"{where.file} in {self.place.path} {_NOT_TORCHS}, which ckptkit does not read")
@@ -215,7 +214,7 @@ class DcpFolder(FolderFormat):
         return tensor
 
 
-def _is_covered(entry: Entry) -> bool:
+def _is_covered(entry: DcpItem) -> bool:
     return sum(math.prod(box.size) for box in entry.ranges if box) >= math.prod(entry.shape)
 
 

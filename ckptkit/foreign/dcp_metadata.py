@@ -8,7 +8,7 @@ from ckptkit.foreign import impostors, pickles
 from ckptkit.foreign.pickles import contents
 from ckptkit.foreign.places import File
 from ckptkit.foreign.torch_pickle import as_shape
-from ckptkit.foreign.tree import Keys
+from ckptkit.foreign.tree import TreeKeys
 from ckptkit.formats.bounded_json import LimitError, is_count
 from ckptkit.formats.seal import is_inside
 from ckptkit.formats.shards import Box
@@ -28,17 +28,17 @@ class Range(NamedTuple):
 
 
 @dataclass
-class Entry:
+class DcpItem:
     """One leaf of the saved state. A tensor has a `dtype`; any other value has a single range, with no box."""
 
-    keys: Keys
+    keys: TreeKeys
     dtype: str | None = None
     shape: tuple[int, ...] = ()
     ranges: dict[Box | None, Range] = field(default_factory=dict)
 
 
 class Metadata(NamedTuple):
-    entries: dict[str, Entry]
+    entries: dict[str, DcpItem]
     ranges: list[Range]
 
 
@@ -64,7 +64,7 @@ def _parse(metadata: dict[str, Any]) -> Metadata:
         by_offset[name, None if index.get("offset") is None else as_shape(index["offset"])] = ranges[-1]
     paths, entries = contents(metadata.get("planner_data")), {}
     for name, described in dict.items(metadata["state_dict_metadata"]):
-        entry = entries[_as_text(name)] = Entry(_as_keys(paths.get(name)) or (name,))
+        entry = entries[_as_text(name)] = DcpItem(_as_keys(paths.get(name)) or (name,))
         if "chunks" not in (fields := contents(described)):
             entry.ranges = {None: by_offset[name, None]} if (name, None) in by_offset else {}
             continue
@@ -84,7 +84,7 @@ def _as_text(value: Any) -> str:
     return str(value)
 
 
-def _as_keys(path: Any) -> Keys:
+def _as_keys(path: Any) -> TreeKeys:
     """The keys that lead to an item in the state as it was before it was flattened. A planner may record none."""
     is_path = type(path) is tuple and len(path) < MAX_DEPTH and all(type(key) is str or is_count(key) for key in path)
     return path if is_path else ()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptkit.errors import FormatError
-from ckptkit.foreign.tree import SCALARS, Keys, LazyTensor
+from ckptkit.foreign.tree import SCALARS, LazyTensor, TreeKeys
 from ckptkit.foreign.weights import USUAL_KEYS
 
 _MAX_GAP = 1000
@@ -15,8 +15,8 @@ class _Branch(dict[Any, Any]):
     """A level of the state, as opposed to an item whose value is a dict."""
 
 
-def nested(items: Iterable[tuple[Keys, Any]]) -> dict[Any, Any]:
-    """The state whose leaves have these keys. Keys are strings in a dict, and integers in a list."""
+def nested(items: Iterable[tuple[TreeKeys, Any]]) -> dict[Any, Any]:
+    """The state whose leaves have these keys. TreeKeys are strings in a dict, and integers in a list."""
     root = _Branch()
     for keys, value in items:
         level = root

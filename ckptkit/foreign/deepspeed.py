@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ckptkit.errors import DamageError, FormatError, Problem, UnsupportedStateError
 from ckptkit.foreign import impostors, naming
 from ckptkit.foreign.composite import CompositeFolder, usual_model
-from ckptkit.foreign.findings import MAX_MISSING_LISTED, Finding
 from ckptkit.foreign.interface import Format, identify
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import MAX_MISSING_LISTED, Item
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
 from ckptkit.foreign.parts import Part
 from ckptkit.foreign.places import Folder
@@ -60,8 +60,8 @@ class DeepSpeedFolder(CompositeFolder):
         """Whether the engine has saved the state of the learning rate's scheduler along with its own."""
         return self._engine.has_scheduler
 
-    def position(self) -> Position:
-        return Position(step=self._engine.step)
+    def position(self) -> EpochAndStep:
+        return EpochAndStep(step=self._engine.step)
 
     def missing_parts(self) -> list[Problem]:
         neighbours = Neighbours.of(self.place, has_own_files)
@@ -71,15 +71,15 @@ class DeepSpeedFolder(CompositeFolder):
             problems += self._missing_optimizers()
         return problems
 
-    def examine(self) -> Finding:
-        finding = self.check_parts()
+    def examine(self) -> Item:
+        item = self.check_parts()
         if not (self._engine.has_optimizer or any("optim_states" in name for name in self.place.file_names)):
-            return finding.as_weights_only()
+            return item.as_weights_only()
         tag = latest_tag(self.place.parent)
-        if finding.is_sound and tag != self.place.name:
+        if item.is_sound and tag != self.place.name:
             reminder = f"`{LATEST}` does not name it, so pass its name as the tag"
-            return replace(finding, note="; ".join(filter(None, (finding.note, reminder))))
-        return replace(finding, is_current=tag == self.place.name)
+            return replace(item, note="; ".join(filter(None, (item.note, reminder))))
+        return replace(item, is_current=tag == self.place.name)
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
         if not weights or key is not None:
@@ -165,11 +165,11 @@ class DeepSpeedSaveDirectory(PlainFolder):
     def missing_parts(self) -> list[Problem]:
         return latest_problems(self.place)
 
-    def examine(self) -> Finding:
-        finding = self.check_parts()
-        return finding.as_weights_only() if any(each.lacks_state for each in self.findings.values()) else finding
+    def examine(self) -> Item:
+        item = self.check_parts()
+        return item.as_weights_only() if any(each.lacks_state for each in self.items.values()) else item
 
-    def own_faults(self) -> list[Finding]:
+    def own_faults(self) -> list[Item]:
         return super().own_faults() + list(map(self._fault, latest_problems(self.place)))
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:

@@ -1,18 +1,37 @@
-"""The interface that every format offers: detect, check, outline and open."""
+"""The interface that every format offers, ckptkit's own included: detect, check, choose, outline and open."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, overload
 
+from ckptkit.catalog.records import Committed
 from ckptkit.errors import DamageError, FormatError, Problem
 from ckptkit.foreign import naming
-from ckptkit.foreign.findings import Finding, Kind
+from ckptkit.foreign.items import Item, ItemKind, ItemStatus
 from ckptkit.foreign.outline import Row, outline_tree
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.tree import Tree, children_of
+from ckptkit.foreign.weights import SavedWeights, pick_weights
 from ckptkit.formats.bounded_json import LimitError
-from ckptkit.storage import Reader
+from ckptkit.storage import Reader, Storage
+
+T = TypeVar("T")
+
+
+class Picker(Protocol):
+    """Calls `read` on the checkpoint that is meant by the path of a run of ckptkit's, or of one of its checkpoints."""
+
+    def __call__(self, storage: Storage, path: str, read: Callable[[Committed], T], *, weights: bool) -> T: ...
+
+
+class Wanted(NamedTuple):
+    """What a caller wants of a checkpoint: all of it, or only the `weights` of the model or of the entry `key`."""
+
+    weights: bool = False
+    key: str | None = None
+    picker: Picker | None = None
+    """Takes another checkpoint of a run than the newest good one, as --step and --best do."""
 
 
 class Format(ABC):
@@ -27,7 +46,7 @@ class Format(ABC):
 
     @property
     @abstractmethod
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         """What `verify` reports as the item's kind."""
 
     @property
@@ -39,33 +58,51 @@ class Format(ABC):
         return True
 
     @abstractmethod
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         """The format's own part of `check`. It may raise FormatError or DamageError instead of reporting damage."""
 
     @abstractmethod
     def open(self) -> Tree:
         """The whole contents, with tensors that are read on demand. Call `check_for_reading` first."""
 
-    def check(self) -> Finding:
-        """The verdict. Only FileNotFoundError is raised, for a place that has gone since it was listed."""
-        path = self.place.path
+    def check(self) -> Item:
+        """Check the checkpoint. Only FileNotFoundError is raised, for a place that has gone since it was listed."""
         try:
             return self.examine()
         except LimitError as error:
-            return Finding(path, self.kind, "unreadable", note=str(error))
+            return self.item("unreadable", note=str(error))
         except FormatError as error:
-            return Finding(path, self.kind, "damaged", (Problem(self.place.name, str(error)),))
+            return self.item("damaged", (Problem(self.place.name, str(error)),))
         except DamageError as damage:
-            return Finding(path, self.kind, "damaged", damage.problems)
+            return self.item("damaged", damage.problems)
         except FileNotFoundError:
             raise
         except OSError as error:
-            return Finding(path, self.kind, "unreadable", note=str(error))
+            return self.item("unreadable", note=str(error))
+
+    def item(self, status: ItemStatus, problems: tuple[Problem, ...] = (), *, note: str = "") -> Item:
+        """An item with this checkpoint's path and kind."""
+        return Item(self.place.path, status, problems=problems, note=note, kind=self.kind)
 
     def check_for_reading(self) -> None:
         """Raise DamageError or FormatError unless what `open` gives can be trusted."""
         if problems := self.examine().problems:
             raise DamageError(*problems)
+
+    def choose(self, use: Callable[["Format"], T], wanted: Wanted) -> T:
+        """Call `use` on the checkpoint that this stands for. A run tries its checkpoints until one proves intact."""
+        return use(self)
+
+    def open_weights(self, key: str | None, rank: int = 0, world_size: int = 1) -> SavedWeights:
+        """The model, or the entry `key`, which has dots between its levels.
+
+        Where each of `world_size` ranks saved a model of its own, it is that of `rank`.
+        """
+        return SavedWeights(self.place.path, pick_weights(self.open(), self.place.path, key))
+
+    def info(self) -> Mapping[str, Any]:
+        """What the checkpoint records beside its state, and no resume restores."""
+        return {}
 
     def outline(self) -> list[Row]:
         """A row for each node of the contents, for `inspect`."""
@@ -106,10 +143,10 @@ class FileFormat(Format):
     def detect(cls, file: File) -> bool:
         """Whether the file is in this format, or is the damaged remains of one that was."""
 
-    def check(self) -> Finding:
-        finding, model = super().check(), naming.model_name(self.place.name)
+    def check(self) -> Item:
+        item, model = super().check(), naming.model_name(self.place.name)
         # A script may keep its optimizer beside a model_5.safetensors, but Hugging Face's own names are for weights.
-        return replace(finding, lacks_state=True) if model and not model.stem[-1].isdigit() else finding
+        return replace(item, lacks_state=True) if model and not model.stem[-1].isdigit() else item
 
 
 class FolderFormat(Format):
@@ -132,7 +169,7 @@ class FolderFormat(Format):
             name for name in self.place.folder_names if name not in ("site-packages", "node_modules", "__pycache__")
         ]
 
-    def own_faults(self) -> list[Finding]:
+    def own_faults(self) -> list[Item]:
         """For a folder that is not one checkpoint, damage that no check of a checkpoint in it would show."""
         return []
 

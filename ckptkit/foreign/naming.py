@@ -37,7 +37,7 @@ _COUNTER_LABEL = re.compile(r"[ac-z]?|model|net|ckpt|checkpoint|weights|snapshot
 _ALIAS = re.compile(r"(?<![a-z])(last|latest|best|final)(?![a-z])", re.IGNORECASE)
 
 
-class Position(NamedTuple):
+class EpochAndStep(NamedTuple):
     """How far training had got, as far as that is known."""
 
     epoch: int | None = None
@@ -96,13 +96,13 @@ def alias_pattern(name: str) -> str | None:
     return pattern if count else None
 
 
-def position_in(name: str) -> Position:
+def position_in(name: str) -> EpochAndStep:
     """The numbers that the name labels as an epoch and as a step."""
     epoch, step = (
         next((int(each["digits"]) for each in _NUMBER.finditer(name) if label.fullmatch(each["label"])), None)
         for label in (_EPOCH_LABEL, _STEP_LABEL)
     )
-    return Position(epoch, step)
+    return EpochAndStep(epoch, step)
 
 
 def counters_in(name: str) -> tuple[int, ...]:

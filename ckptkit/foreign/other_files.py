@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from ckptkit.errors import FormatError, UnsupportedStateError
 from ckptkit.foreign import impostors, naming, pickles, tar_archive, zip_archive
-from ckptkit.foreign.findings import Finding, Kind
 from ckptkit.foreign.interface import FileFormat
+from ckptkit.foreign.items import Item, ItemKind
 from ckptkit.foreign.places import File
 from ckptkit.foreign.tree import Tree
 
@@ -30,7 +30,7 @@ class OtherFile(FileFormat):
         return True
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "unknown"
 
     @property
@@ -44,10 +44,10 @@ class OtherFile(FileFormat):
             return impostors.failed_download(file) is not None
         return False
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         description, is_whole = self._identify()
         note = f"it is {description}, which ckptkit does not read"
-        return Finding(self.place.path, self.kind, "unchecked" if is_whole else "unreadable", note=note)
+        return self.item("unchecked" if is_whole else "unreadable", note=note)
 
     def open(self) -> Tree:
         raise UnsupportedStateError(f"{self.place.path} is {self._identify()[0]}, not a torch or safetensors file")

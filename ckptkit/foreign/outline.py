@@ -1,13 +1,13 @@
 """A tree as one row for each node, which is what `inspect` prints."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ckptkit.errors import FormatError
 from ckptkit.foreign import numpy_values, tree
-from ckptkit.foreign.tree import SCALARS, LazyTensor, NumpyValue, Opaque, OpaqueName, OpaqueTensor
+from ckptkit.foreign.tree import SCALARS, Encoded, Labelled, LazyTensor, NumpyValue, Opaque, OpaqueName, OpaqueTensor
 from ckptkit.formats.bounded_json import LimitError
 from ckptkit.formats.tree import MAX_DEPTH
 
@@ -33,11 +33,11 @@ class Row:
 
 def outline_tree(root: Any) -> list[Row]:
     tree.check_expansion(root)
-    return rows_of(root, _describe)
+    return rows_of(root)
 
 
-def rows_of(root: Any, describe: Callable[[Any, Row], Children]) -> list[Row]:
-    """The rows of any kind of tree. `describe` fills in the row of all but a scalar, and gives the children."""
+def rows_of(root: Any) -> list[Row]:
+    """A row for each node of a tree in which no value stands in many places."""
     rows: list[Row] = []
 
     def visit(value: Any, path: tuple[str, ...]) -> int:
@@ -49,7 +49,7 @@ def rows_of(root: Any, describe: Callable[[Any, Row], Children]) -> list[Row]:
         elif len(path) > MAX_DEPTH:
             row.type = "..."
         else:
-            children = list(describe(value, row))
+            children = list(_describe(value, row))
             is_short = row.type in ("list", "tuple") and len(children) <= _LONGEST_INLINE
             if is_short and all(type(child) in SCALARS for _, child in children):
                 row.type, row.value, children = "value", [as_json(child) for _, child in children], []
@@ -72,7 +72,17 @@ def as_json(value: Any) -> Any:
 
 
 def _describe(node: Any, row: Row) -> Children:
-    if isinstance(node, LazyTensor):
+    """Fill in the row of a node that is no scalar, and give the node's children."""
+    if isinstance(node, Labelled):
+        children = [("state", node.value)] if type(node.value) in SCALARS else _describe(node.value, row)
+        row.type, row.dtype, row.value = node.type, node.dtype or row.dtype, None
+        return children
+    if isinstance(node, Encoded):
+        if (value := node.node.get("value")) is None:
+            row.type = node.node["type"]
+        else:
+            row.value = as_json(int(value, 16)) if node.node["type"] == "int" else value
+    elif isinstance(node, LazyTensor):
         row.type, row.dtype, row.shape, row.size = "tensor", node.dtype, node.shape, node.nbytes
     elif isinstance(node, OpaqueTensor) and node.dtype and node.shape is not None:
         row.type, row.dtype, row.shape = "tensor", node.dtype, node.shape

@@ -1,4 +1,4 @@
-"""The checkpoint files in a folder, and the folder's contents as one finding or one tree."""
+"""The checkpoint files in a folder, and the folder's contents as one item or one tree."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ckptkit.errors import Problem
 from ckptkit.foreign import json_files, naming, sharded
-from ckptkit.foreign.findings import Finding
 from ckptkit.foreign.interface import Format, identify
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.sharded import ShardIndex
 
@@ -19,7 +19,7 @@ class Part(NamedTuple):
     name: str
     format: Format
 
-    def check(self) -> Finding:
+    def check(self) -> Item:
         """Check this part. The problems name their files from the folder that it is a part of."""
         is_file = isinstance(self.format.place, File)
         return self.format.check().with_prefix(self.name[: self.name.rfind("/") + 1] if is_file else f"{self.name}/")
@@ -34,7 +34,7 @@ def files_in(folder: Folder, skipped: Collection[str] = ()) -> Iterator[Format]:
             yield found
 
 
-def check_files_in(folder: Folder, skipped: Collection[str] = ()) -> Iterator[Finding]:
+def check_files_in(folder: Folder, skipped: Collection[str] = ()) -> Iterator[Item]:
     for found in files_in(folder, skipped):
         with suppress(FileNotFoundError):  # it was rotated away since it was listed
             yield found.check()

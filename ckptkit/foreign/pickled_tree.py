@@ -9,16 +9,16 @@ from typing import Any
 from ckptkit.errors import FormatError
 from ckptkit.foreign import numpy_values, pickles, torch_pickle
 from ckptkit.foreign.pickles import Global, OddKey, PickleNode
-from ckptkit.foreign.torch_pickle import PickledTensor, Storage
+from ckptkit.foreign.torch_pickle import PickledStorage, PickledTensor
 from ckptkit.foreign.tree import (
     SCALARS,
-    Keys,
     Opaque,
     OpaqueModule,
     OpaqueName,
     OpaqueTensor,
-    Origin,
+    PickleAddress,
     StoredTensor,
+    TreeKeys,
     item_size,
 )
 from ckptkit.formats.bounded_json import LimitError
@@ -41,7 +41,7 @@ class TreeMaker:
         self,
         file: Reader,
         pickle_size: int,
-        open_storage: Callable[[Storage], Reader | None],
+        open_storage: Callable[[PickledStorage], Reader | None],
         tensors_by_id: dict[str, PickledTensor],
     ) -> None:
         self._file, self._open_storage, self._tensors_by_id = file, open_storage, tensors_by_id
@@ -51,7 +51,7 @@ class TreeMaker:
         self._ancestors: set[int] = set()
         self._deepest = 0
 
-    def convert(self, value: Any, keys: Keys = ()) -> Any:
+    def convert(self, value: Any, keys: TreeKeys = ()) -> Any:
         if type(value) in _LEAVES:
             return value
         depth = len(keys)
@@ -62,7 +62,7 @@ class TreeMaker:
                 return converted
         if depth >= MAX_DEPTH or id(value) in self._ancestors or id(value) in self._converted:
             self._deepest = max(self._deepest, depth)
-            return Opaque("...", origin=Origin(self._file, keys))
+            return Opaque("...", origin=PickleAddress(self._file, keys))
         outer_deepest, self._deepest = self._deepest, depth + 1
         self._ancestors.add(id(value))
         converted = self._convert_new(value, keys)
@@ -72,7 +72,7 @@ class TreeMaker:
         self._deepest = max(self._deepest, outer_deepest)
         return converted
 
-    def _convert_new(self, value: Any, keys: Keys) -> Any:
+    def _convert_new(self, value: Any, keys: TreeKeys) -> Any:
         if type(value) in (list, tuple):
             if _LEAVES.issuperset(map(type, value)):
                 return value
@@ -80,7 +80,7 @@ class TreeMaker:
         if type(value) is dict:
             return self._dict(value, {}, keys)
         if type(value) is Global:
-            return OpaqueName(str(value), origin=Origin(self._file, keys))
+            return OpaqueName(str(value), origin=PickleAddress(self._file, keys))
         if tensor := torch_pickle.as_tensor(value, self._tensors_by_id):
             return self._tensor(tensor, keys)
         if value.kind == "collections.OrderedDict":
@@ -94,27 +94,27 @@ class TreeMaker:
             return data
         return self._object(value, keys)
 
-    def _convert_items(self, items: Iterable[tuple[Any, Any]], keys: Keys) -> dict[Any, Any]:
+    def _convert_items(self, items: Iterable[tuple[Any, Any]], keys: TreeKeys) -> dict[Any, Any]:
         converted = {key: self.convert(child, (*keys, key)) for key, child in items}
         self._spend(len(converted))
         return converted
 
-    def _dict(self, items: dict[Any, Any], empty: dict[Any, Any], keys: Keys) -> Any:
+    def _dict(self, items: dict[Any, Any], empty: dict[Any, Any], keys: TreeKeys) -> Any:
         converted = self._convert_items(items.items(), keys)
         if any(type(key) is OddKey for key in converted):
-            return Opaque(type(empty).__name__, converted, Origin(self._file, keys))
+            return Opaque(type(empty).__name__, converted, PickleAddress(self._file, keys))
         empty.update(converted)
         return empty
 
-    def _ordered_dict(self, node: PickleNode, keys: Keys) -> Any:
+    def _ordered_dict(self, node: PickleNode, keys: TreeKeys) -> Any:
         converted = self._dict(pickles.contents(node), OrderedDict(), keys)
         # A module's state_dict() carries the versions of its layers in this attribute.
         if type(converted) is OrderedDict and type(node.state) is dict and "_metadata" in node.state:
             vars(converted)["_metadata"] = self.convert(node.state["_metadata"], (*keys, "_metadata"))
         return converted
 
-    def _object(self, node: PickleNode, keys: Keys) -> Opaque:
-        name, origin = torch_pickle.type_name(node), Origin(self._file, keys)
+    def _object(self, node: PickleNode, keys: TreeKeys) -> Opaque:
+        name, origin = torch_pickle.type_name(node), PickleAddress(self._file, keys)
         if torch_pickle.is_tensor_call(node):
             return OpaqueTensor(name, self._convert_items(enumerate(node.arguments), keys), origin)
         if torch_pickle.is_module(node):
@@ -130,11 +130,11 @@ class TreeMaker:
         children = pickles.contents(node).items() or enumerate(node.elements or (*node.arguments, *state))
         return Opaque(name, self._convert_items(children, keys), origin)
 
-    def _tensor(self, tensor: PickledTensor, keys: Keys) -> Any:
+    def _tensor(self, tensor: PickledTensor, keys: TreeKeys) -> Any:
         storage, dtype, offset, shape, strides = tensor[:5]
         reader = self._open_storage(storage) if tensor.is_plain else None
         if reader is None:
-            return OpaqueTensor("tensor", origin=Origin(self._file, keys), dtype=dtype, shape=shape)
+            return OpaqueTensor("tensor", origin=PickleAddress(self._file, keys), dtype=dtype, shape=shape)
         return StoredTensor(
             name="/".join(str(key)[:_LONGEST_NAME] for key in keys),
             dtype=dtype,
@@ -146,7 +146,7 @@ class TreeMaker:
             strides=strides,
             is_parameter=tensor.is_parameter,
             requires_grad=tensor.requires_grad,
-            origin=Origin(self._file, keys) if tensor.is_subclass else None,
+            origin=PickleAddress(self._file, keys) if tensor.is_subclass else None,
         )
 
     def _spend(self, steps: int) -> None:
@@ -155,7 +155,7 @@ class TreeMaker:
             raise LimitError("its shared values repeat beyond the limit for a file of its size")
 
 
-def missing_storage(storage: Storage) -> FormatError:
+def missing_storage(storage: PickledStorage) -> FormatError:
     return FormatError(
         f"the bytes of its storage {storage.key[:99]!r} are missing or cut short: the save never finished"
     )

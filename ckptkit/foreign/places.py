@@ -3,7 +3,7 @@
 import errno
 from bisect import bisect_left
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ class Formats(NamedTuple):
 
 
 class Session:
-    """The open files and the settings of one job. Tensors can be read until it is closed.
+    """The open files and the settings of one command or call. Tensors can be read until it is closed.
 
     quick: checks compare sizes and structure, and no checksums.
     loading: tensors will be read after the check, so a file that changes in between must raise.
@@ -36,6 +36,8 @@ class Session:
     def __init__(self, storage: Storage, formats: Formats, *, quick: bool, meter: Meter, loading: bool) -> None:
         self.storage, self.formats, self.quick, self.meter = storage, formats, quick, meter
         self.files = OpenFiles(storage, loading=loading)
+        self.opened = ExitStack()
+        """What a format has opened by other means than `files`."""
 
     def place(self, path: str) -> "File | Folder":
         """The file or folder that the user named. It raises FileNotFoundError if there is none."""
@@ -46,10 +48,11 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.opened.close()
         self.files.close()
 
 
-class Place:
+class FileOrFolder:
     """A file or a folder."""
 
     def __init__(self, session: Session, path: str, parent: "Folder | None" = None) -> None:
@@ -67,7 +70,7 @@ class Place:
         return self._parent
 
 
-class File(Place):
+class File(FileOrFolder):
     """A file. It `is_expected` to be a checkpoint if the user or an index named it, or by its own name."""
 
     def __init__(
@@ -98,7 +101,7 @@ class File(Place):
         return read_bytes(self.reader, 0, _OPENING_SIZE)
 
 
-class Folder(Place):
+class Folder(FileOrFolder):
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """The listing, in order of name. It includes links that lead nowhere, and no single entry can make it fail."""

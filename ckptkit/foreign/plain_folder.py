@@ -9,9 +9,9 @@ from ckptkit.catalog import names as own_names
 from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem
 from ckptkit.foreign import json_files, naming, parts
 from ckptkit.foreign.composite import CompositeFolder, several_models, usual_model
-from ckptkit.foreign.findings import Finding
 from ckptkit.foreign.interface import Format
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import Item
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
 from ckptkit.foreign.parts import Part
 from ckptkit.foreign.places import Folder
@@ -48,22 +48,22 @@ class PlainFolder(CompositeFolder):
         """
         return self.place.detection_error is not None
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         if self.place.detection_error:
             raise self.place.detection_error
-        finding = self.check_parts()
-        if all(each.lacks_state for each in self.findings.values()):
-            return finding.as_weights_only()
+        item = self.check_parts()
+        if all(each.lacks_state for each in self.items.values()):
+            return item.as_weights_only()
         lacking = Neighbours.of(self.place, lambda folder: True).lacking(self.place, _RESUME_FILE.fullmatch)
-        if finding.is_sound and lacking:
-            return replace(finding, lacks_state=True, note=str(lacking[0]))
-        return finding
+        if item.is_sound and lacking:
+            return replace(item, lacks_state=True, note=str(lacking[0]))
+        return item
 
-    def position(self) -> Position:
-        recorded = {finding.position for finding in self.findings.values()} - {Position()}
-        return recorded.pop() if len(recorded) == 1 else Position()
+    def position(self) -> EpochAndStep:
+        recorded = {item.position for item in self.items.values()} - {EpochAndStep()}
+        return recorded.pop() if len(recorded) == 1 else EpochAndStep()
 
-    def own_faults(self) -> list[Finding]:
+    def own_faults(self) -> list[Item]:
         return list(map(self._fault, parts.layout_problems(self.place, needs_index=False) + self._missing_components()))
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
@@ -89,11 +89,11 @@ class PlainFolder(CompositeFolder):
             raise NoCheckpointError(f"there is no checkpoint in {self.place.path}")
         raise several_models(self.place, [part.name for part in found])
 
-    def _fault(self, problem: Problem) -> Finding:
-        """A finding of its own for a file in this folder that is missing or broken."""
+    def _fault(self, problem: Problem) -> Item:
+        """A item of its own for a file in this folder that is missing or broken."""
         is_sharded = naming.SHARD.fullmatch(problem.file) or naming.INDEX.fullmatch(problem.file)
         path = self.place.session.storage.join(self.place.path, problem.file)
-        return Finding(path, "sharded" if is_sharded else "unknown", "damaged", (problem,))
+        return Item(path, "damaged", problems=(problem,), kind="sharded" if is_sharded else "unknown")
 
     def _starts_a_series(self, name: str) -> bool:
         """Whether something inside is a numbered checkpoint, and not just a part that repeats the folder's number."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptkit.foreign import numpy_values
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.tree import ChunkedTensor, NumpyValue, StoredTensor, children_of
 from ckptkit.storage.base import read_bytes
 
@@ -27,7 +27,7 @@ KEYS = frozenset((*_STEP_KEYS, *_EPOCH_KEYS, *_CONTAINER_KEYS))
 """The entries that `position_in` looks at."""
 
 
-def position_in(entries: Mapping[Any, Any]) -> Position:
+def position_in(entries: Mapping[Any, Any]) -> EpochAndStep:
     """The position that the top-level entries of a tree record, by the names that scripts usually give it."""
     levels = [entries, *(children_of(entries[key]) for key in _CONTAINER_KEYS if key in entries)]
 
@@ -36,8 +36,8 @@ def position_in(entries: Mapping[Any, Any]) -> Position:
         return next((count for count in counts if count is not None), None)
 
     if (step := first(_GLOBAL_STEP_KEYS)) is not None:
-        return Position(step=step)  # it never starts anew, so the epoch adds nothing to the order
-    return Position(first(_EPOCH_KEYS), first(_STEP_KEYS))
+        return EpochAndStep(step=step)  # it never starts anew, so the epoch adds nothing to the order
+    return EpochAndStep(first(_EPOCH_KEYS), first(_STEP_KEYS))
 
 
 def _as_count(value: Any) -> int | None:

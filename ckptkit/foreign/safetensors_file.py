@@ -1,15 +1,17 @@
 """A safetensors file."""
 
+from dataclasses import replace
 from functools import cached_property
 
-from ckptkit.foreign.findings import Finding, Kind
 from ckptkit.foreign.interface import FileFormat
+from ckptkit.foreign.items import Item, ItemKind
 from ckptkit.foreign.outline import Row, outline_tree
 from ckptkit.foreign.places import File
 from ckptkit.foreign.tree import StoredTensor, Tree, row_major_strides
+from ckptkit.foreign.weights import SavedWeights
 from ckptkit.formats import safetensors
 from ckptkit.formats.safetensors import Span
-from ckptkit.formats.tree import WEIGHTS_TREE_KEY
+from ckptkit.formats.tree import WEIGHTS_TREE_KEY, weights_tree
 
 _DTYPE_WORDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
 _IRREGULAR_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
@@ -21,12 +23,12 @@ class SafetensorsFile(FileFormat):
         return safetensors.is_safetensors(file.reader)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "safetensors"
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         _ = self._header
-        return Finding(self.place.path, self.kind, "unchecked", note="a safetensors file has no checksums")
+        return self.item("unchecked", note="a safetensors file has no checksums")
 
     def open(self) -> Tree:
         """The tensors by name. safetensors' save_model and `ckptkit export` store a tied name in the metadata."""
@@ -34,6 +36,13 @@ class SafetensorsFile(FileFormat):
         ties = {name: kept for name, kept in metadata.items() if name not in tensors and name != "format"}
         tensors |= {name: tensors[kept] for name, kept in ties.items() if kept in tensors}
         return Tree(tensors, metadata=metadata, weights=tensors)
+
+    def open_weights(self, key: str | None, rank: int = 0, world_size: int = 1) -> SavedWeights:
+        """A weights file that was copied out of a checkpoint of ckptkit's has the model's tree in its metadata."""
+        weights, metadata = super().open_weights(key), self._header.metadata
+        if WEIGHTS_TREE_KEY not in metadata:
+            return weights
+        return replace(weights, node=next(iter(weights_tree(metadata).values()), None))
 
     def outline(self) -> list[Row]:
         notes = {f"{safetensors.METADATA_KEY}.{key}": text for key, text in self._header.metadata.items()}

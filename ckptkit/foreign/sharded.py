@@ -7,8 +7,8 @@ from typing import Any
 
 from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.foreign import json_files, naming
-from ckptkit.foreign.findings import MAX_MISSING_LISTED, Finding, Kind, combined
 from ckptkit.foreign.interface import FileFormat, Format, identify
+from ckptkit.foreign.items import MAX_MISSING_LISTED, Item, ItemKind, combined
 from ckptkit.foreign.places import File
 from ckptkit.foreign.tree import Tree
 from ckptkit.foreign.weights import pick_weights
@@ -27,7 +27,7 @@ class ShardIndex(FileFormat):
         return file.opening.lstrip().startswith(b"{") and b'"weight_map"' in file.opening
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "sharded"
 
     def shard_names(self) -> Collection[str]:
@@ -36,7 +36,7 @@ class ShardIndex(FileFormat):
             return self._tensors_by_shard.keys()
         return ()
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         parts, problems = [], []
         for name, listed in self._tensors_by_shard.items():
             try:

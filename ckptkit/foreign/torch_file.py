@@ -3,16 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from ckptkit.errors import FormatError
 from ckptkit.foreign import pickles, positions
-from ckptkit.foreign.findings import Finding, Kind
 from ckptkit.foreign.interface import FileFormat
+from ckptkit.foreign.items import Item, ItemKind
 from ckptkit.foreign.pickled_tree import TreeMaker
-from ckptkit.foreign.torch_pickle import PickledTensor, Storage
+from ckptkit.foreign.torch_pickle import PickledStorage, PickledTensor
 from ckptkit.foreign.tree import Tree
 from ckptkit.storage import Reader
 
@@ -29,7 +28,7 @@ class TorchFile(FileFormat):
         """The pickle of the saved object."""
 
     @abstractmethod
-    def open_storage(self, storage: Storage) -> Reader | None:
+    def open_storage(self, storage: PickledStorage) -> Reader | None:
         """The bytes of a storage, or None if they cannot be used as they are."""
 
     def tensors_by_id(self) -> dict[str, PickledTensor]:
@@ -37,17 +36,17 @@ class TorchFile(FileFormat):
         return {}
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "lightning" if _LIGHTNING_KEY in self.place.opening else "torch"
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         why_unchecked = self.check_bytes()
-        finding = Finding(self.place.path, self.kind, "unchecked" if why_unchecked else "ok", note=why_unchecked or "")
+        item = self.item("unchecked" if why_unchecked else "ok", note=why_unchecked or "")
         with suppress(FormatError):  # the bytes are whole, so a pickle that is too large or too odd is no fault
-            finding = replace(finding, position=positions.position_in(self.read_entries(positions.KEYS)))
+            item = item.at(positions.position_in(self.read_entries(positions.KEYS)))
             if self.kind == "lightning" and "optimizer_states" not in self.top_level:
-                return finding.as_weights_only()
-        return finding
+                return item.as_weights_only()
+        return item
 
     def check_for_reading(self) -> None:
         self.check_bytes()

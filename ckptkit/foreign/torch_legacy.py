@@ -8,7 +8,7 @@ from ckptkit.foreign import pickles, torch_pickle
 from ckptkit.foreign.pickled_tree import missing_storage
 from ckptkit.foreign.places import File
 from ckptkit.foreign.torch_file import TorchFile
-from ckptkit.foreign.torch_pickle import Storage
+from ckptkit.foreign.torch_pickle import PickledStorage
 from ckptkit.foreign.tree import item_size
 from ckptkit.formats.bounded_json import LimitError
 from ckptkit.storage import BLOCK_SIZE, Reader
@@ -51,14 +51,14 @@ class LegacyTorchFile(TorchFile):
                 return pickles.trace(reader, start)
         return pickles.trace_oversized(reader, start)
 
-    def open_storage(self, storage: Storage) -> Reader:
+    def open_storage(self, storage: PickledStorage) -> Reader:
         if storage.key not in self._storage_starts:
             raise missing_storage(storage)
         stored, start = self._storage_starts[storage.key]
         return SliceReader(self.place.reader, start, stored.size)
 
     @cached_property
-    def _storage_starts(self) -> dict[str, tuple[Storage, int]]:
+    def _storage_starts(self) -> dict[str, tuple[PickledStorage, int]]:
         """Each storage and the offset of its bytes, by key. The last pickle lists the keys in file order."""
         storages, order = torch_pickle.storages_in(self.trace), pickles.trace(self.place.reader, self.trace.end)
         keys = order.value

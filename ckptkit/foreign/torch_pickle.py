@@ -39,7 +39,7 @@ _QUANTIZED_MODULES = tuple(f"torch{old}.nn{fused}.quantized." for old in ("", ".
 _MAX_WRAPPERS = 4
 
 
-class Storage(NamedTuple):
+class PickledStorage(NamedTuple):
     """The bytes that a file keeps under `key`. The oldest files have views, which begin at the byte `start`."""
 
     key: str
@@ -51,7 +51,7 @@ class Storage(NamedTuple):
 class PickledTensor(NamedTuple):
     """A view of a storage. `offset` and `strides` count elements. It `is_plain` if its bytes are its values."""
 
-    storage: Storage
+    storage: PickledStorage
     dtype: str
     offset: int
     shape: tuple[int, ...]
@@ -67,18 +67,18 @@ def storage_dtype(class_name: str) -> str:
     return _DTYPES[class_name.rpartition(".")[2].removesuffix("Storage")]
 
 
-def as_storage(value: Any) -> Storage | None:
+def as_storage(value: Any) -> PickledStorage | None:
     with suppress(*NONSENSE):
         # Some writers of the tar format give the description as a plain tuple.
         described = value if type(value) is tuple else value.arguments if value.kind == PERSISTENT else ()
         what, class_name, key, _, count, *view = described[:6]
         dtype, start = storage_dtype(class_name), view[0][1] if view and view[0] else 0
         if what == "storage" and type(key) is str and is_count(count) and is_count(start):
-            return Storage(key, dtype, count * item_size(dtype), start * item_size(dtype))
+            return PickledStorage(key, dtype, count * item_size(dtype), start * item_size(dtype))
     return None
 
 
-def storages_in(trace: pickles.Trace) -> dict[str, Storage]:
+def storages_in(trace: pickles.Trace) -> dict[str, PickledStorage]:
     return {storage.key: storage for storage in map(as_storage, trace.persistent_ids) if storage}
 
 

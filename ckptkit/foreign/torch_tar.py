@@ -10,7 +10,7 @@ from ckptkit.foreign import pickles, tar_archive, torch_pickle
 from ckptkit.foreign.pickled_tree import missing_storage
 from ckptkit.foreign.places import File
 from ckptkit.foreign.torch_file import TorchFile
-from ckptkit.foreign.torch_pickle import PickledTensor, Storage
+from ckptkit.foreign.torch_pickle import PickledStorage, PickledTensor
 from ckptkit.foreign.tree import item_size
 from ckptkit.formats.bounded_json import LimitError, is_count
 from ckptkit.storage import Reader
@@ -39,7 +39,7 @@ class TarTorchFile(TorchFile):
     def read_pickle(self) -> pickles.Trace:
         return pickles.trace_whole(self._member("pickle"))
 
-    def open_storage(self, storage: Storage) -> Reader:
+    def open_storage(self, storage: PickledStorage) -> Reader:
         if storage.key not in self._storages:
             raise missing_storage(storage)
         return self._storages[storage.key][1]
@@ -57,19 +57,19 @@ class TarTorchFile(TorchFile):
         return SliceReader(self.place.reader, *self._members[name])
 
     @cached_property
-    def _storages(self) -> dict[str, tuple[Storage, Reader]]:
+    def _storages(self) -> dict[str, tuple[PickledStorage, Reader]]:
         """Each storage and its bytes, by key. After the storages comes a list of views of them."""
         table, storages = _Table(self._member("storages")), {}
         try:
             for key, _, class_name in table.entries():
                 dtype = torch_pickle.storage_dtype(class_name)
                 data = table.take(table.integers(1)[0] * item_size(dtype))
-                storages[_as_id(key)] = Storage(_as_id(key), dtype, data.size), data
+                storages[_as_id(key)] = PickledStorage(_as_id(key), dtype, data.size), data
             for key, whole, offset, count in table.unpickle() if not table.is_at_end else ():
                 storage, data = storages[_as_id(whole)]
                 start, size = (_as_count(each) * item_size(storage.dtype) for each in (offset, count))
                 view = SliceReader(data, start, max(0, min(size, data.size - start)))
-                storages[_as_id(key)] = Storage(_as_id(key), storage.dtype, view.size), view
+                storages[_as_id(key)] = PickledStorage(_as_id(key), storage.dtype, view.size), view
         except pickles.NONSENSE:
             raise FormatError("its table of storages is altered") from None
         return storages

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from ckptkit.catalog.checked import damaged_tensors
 from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.foreign import pickles, torch_pickle, zip_archive, zip_contents
-from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.pickled_tree import missing_storage
 from ckptkit.foreign.places import File
 from ckptkit.foreign.torch_file import TorchFile
-from ckptkit.foreign.torch_pickle import Storage
+from ckptkit.foreign.torch_pickle import PickledStorage
 from ckptkit.foreign.tree import Opaque, StoredTensor, Tree, tensors_in
 from ckptkit.foreign.zip_archive import NoIndexError, ZipRecord
 from ckptkit.formats.bounded_json import LimitError
@@ -63,12 +63,12 @@ class ZipTorchFile(TorchFile):
     def program(self) -> Program | None:
         return next((program for name, program in _PROGRAMS_BY_RECORD.items() if name in self._records), None)
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         if self.program is None:
             return super().examine()
         why_unchecked = self.check_bytes()
         note = "; ".join(filter(None, (self.program.description, why_unchecked)))
-        return Finding(self.place.path, self.kind, "unchecked" if why_unchecked else "ok", note=note, lacks_state=True)
+        return replace(self.item("unchecked" if why_unchecked else "ok", note=note), lacks_state=True)
 
     def check_bytes(self) -> str | None:
         why_unchecked = self.check_crcs()
@@ -122,7 +122,7 @@ class ZipTorchFile(TorchFile):
         # A pickle module of the user's may write what it likes.
         raise LimitError(f"its {_PICKLE} is not a standard pickle")
 
-    def open_storage(self, storage: Storage) -> Reader | None:
+    def open_storage(self, storage: PickledStorage) -> Reader | None:
         if (record := self._records.get(f"data/{storage.key}")) is None:
             raise missing_storage(storage)
         if record not in self._storages:

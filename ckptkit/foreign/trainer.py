@@ -10,9 +10,9 @@ from ckptkit.errors import FormatError, Problem, UnsupportedStateError
 from ckptkit.foreign import deepspeed, json_files, naming
 from ckptkit.foreign.composite import CompositeFolder
 from ckptkit.foreign.deepspeed import DeepSpeedFolder
-from ckptkit.foreign.findings import MAX_MISSING_LISTED, Finding, Kind
 from ckptkit.foreign.interface import identify
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import MAX_MISSING_LISTED, Item, ItemKind
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
 from ckptkit.foreign.places import Folder
 from ckptkit.foreign.tree import Tree, children_of
@@ -37,17 +37,17 @@ class TrainerFolder(CompositeFolder):
         return bool(FOLDER.fullmatch(folder.name) and Neighbours.of(folder, _has_own_files).folders)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "trainer"
 
-    def position(self) -> Position:
+    def position(self) -> EpochAndStep:
         with suppress(FileNotFoundError, FormatError):
-            return Position(step=self._state["global_step"])
-        return Position()
+            return EpochAndStep(step=self._state["global_step"])
+        return EpochAndStep()
 
-    def examine(self) -> Finding:
-        finding = self.check_parts()
-        return finding.as_weights_only() if self._is_weights_only else finding
+    def examine(self) -> Item:
+        item = self.check_parts()
+        return item.as_weights_only() if self._is_weights_only else item
 
     def missing_parts(self) -> list[Problem]:
         problems = self._state_problems()

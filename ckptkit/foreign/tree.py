@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckptkit.foreign.naming import Position
+from ckptkit.catalog.contents import Contents
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.formats.bounded_json import LimitError
 from ckptkit.formats.shards import Box
 from ckptkit.storage import Reader
 
-Keys = tuple[Any, ...]
+TreeKeys = tuple[Any, ...]
 
 SCALARS = (type(None), bool, int, float, str)
 MAX_NODES = 2_000_000
@@ -28,11 +29,11 @@ _WIDE_DTYPES = {
 }
 
 
-class Origin(NamedTuple):
+class PickleAddress(NamedTuple):
     """Where torch.load would find a value: a file that torch.save wrote, and the keys that lead to the value."""
 
     reader: Reader
-    keys: Keys
+    keys: TreeKeys
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -56,7 +57,7 @@ class StoredTensor(LazyTensor):
     strides: tuple[int, ...]
     is_parameter: bool = False
     requires_grad: bool = False
-    origin: Origin | None = None
+    origin: PickleAddress | None = None
     """Set for a subclass of Tensor, whose class only torch's own loader can give back."""
 
 
@@ -73,6 +74,11 @@ class ChunkedTensor(LazyTensor):
     """A tensor that is stored in pieces, as several ranks saved it."""
 
     chunks: list[Chunk]
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class OwnTensor(LazyTensor):
+    """A tensor of a checkpoint of ckptkit's, whose `Contents` know it by `name`."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,7 @@ class Opaque:
 
     type: str
     children: dict[Any, Any] = field(default_factory=dict)
-    origin: Origin | None = field(default=None, compare=False)
+    origin: PickleAddress | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -116,18 +122,42 @@ class OpaqueModule(Opaque):
     """A pickled nn.Module. `children` has its parameters and buffers, under the keys of its state_dict()."""
 
 
+@dataclass
+class Labelled:
+    """A `value` of a checkpoint of ckptkit's, with the type that it was saved from, such as a module's class."""
+
+    type: str
+    value: Any
+    dtype: str | None = None
+    """The dtype of a tensor that is stored as one of another dtype."""
+
+
+@dataclass
+class Encoded:
+    """A small value of a checkpoint of ckptkit's, such as a dtype. `state/decode.py` builds it from `node`."""
+
+    node: dict[str, Any]
+
+
+@dataclass
+class UnsavedTensor(OpaqueTensor):
+    """A frozen tensor that a checkpoint of ckptkit's knows by its checksums alone. `type` gives them."""
+
+
 @dataclass(frozen=True)
 class Tree:
     """An open checkpoint."""
 
     root: Any
-    position: Position = field(default_factory=Position)
+    position: EpochAndStep = field(default_factory=EpochAndStep)
     metadata: Mapping[str, str] = field(default_factory=dict)
     """The notes in the header of a safetensors file."""
     weights: Any = None
     """The model's weights, where the format itself knows which part of `root` they are."""
     why_no_weights: str | None = None
     """Why the contents can be shown, but cannot be exported, loaded or imported."""
+    contents: Contents | None = None
+    """The open files of a checkpoint of ckptkit's, from which each `OwnTensor` is read."""
 
 
 def item_size(dtype: str) -> int:

@@ -1,16 +1,34 @@
 """Finding a model's weights in the tree of any checkpoint."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from ckptkit.catalog.contents import Contents
 from ckptkit.errors import StateMismatchError, UnsupportedStateError, abbreviate
 from ckptkit.foreign.tree import Opaque, OpaqueModule, Tree, children_of, is_tensor
+from ckptkit.formats.tree import Node
 
 USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
 _SUGGESTION_DEPTH = 3
 _MAX_LOOKED_AT = 100
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    """One model of the checkpoint at `path`. `state` is its state dict, whose tensors have not been read."""
+
+    path: str
+    state: Mapping[Any, Any]
+    node: Node = None
+    """The model as ckptkit encoded it, if ckptkit wrote it. `state/decode.py` builds its ties and extra state."""
+    contents: Contents | None = None
+    """The open files of a checkpoint of ckptkit's, from which each `OwnTensor` is read."""
+    is_rank_specific: bool = False
+    """The ranks had different weights under the same names, and these are one rank's."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def pick_weights(tree: Tree, path: str, key: str | None = None) -> Mapping[Any, Any]:

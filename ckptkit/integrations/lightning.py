@@ -11,8 +11,8 @@ from ckptkit import dropin, sandbox
 from ckptkit.audit import Scope, series
 from ckptkit.catalog import commit
 from ckptkit.foreign import parts
-from ckptkit.foreign.findings import Finding
 from ckptkit.foreign.interface import identify
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import Folder
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below
 from ckptkit.storage import PathLike, StorageOptions, locate
@@ -73,10 +73,10 @@ def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> s
     if not ours:
         warn_of_checkpoints_below(storage, path, lambda name: name.endswith(".ckpt"))
 
-    def newest_first() -> Iterator[Finding]:
+    def newest_first() -> Iterator[Item]:
         for member in reversed(series.in_order([replace(each, kind="lightning") for each in ours]).members):
             # It may have been rotated away since it was listed.
             with suppress(FileNotFoundError), Scope(storage).session() as session:
-                yield identify(Folder(session, path).file(storage.split(member.finding.path)[1])).check()
+                yield identify(Folder(session, path).file(storage.split(member.path)[1])).check()
 
     return first_good(path, newest_first())

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ckptkit.audit import Scope
 from ckptkit.catalog.order import Standing, fallback_order
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
-from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import Folder
 from ckptkit.storage import Storage
 
@@ -14,7 +14,7 @@ _LEVELS_BELOW = 2
 _MOST_FOLDERS = 100
 
 
-def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
+def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
     """The path of the first checkpoint that can be resumed from, or None if there is no checkpoint at all.
 
     As in a restore, it warns of each one that it passes over for damage or NaN, and raises if none is left.
@@ -22,7 +22,7 @@ def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
     skipped: list[str] = []
     seen: set[Standing] = set()
 
-    def judge(item: Finding) -> Standing:
+    def judge(item: Item) -> Standing:
         seen.add(standing := _standing_of(item))
         if standing is Standing.DAMAGED:
             skipped.append(f"{item.path} is damaged ({DamageError(*item.problems)})")
@@ -60,7 +60,7 @@ def warn_of_checkpoints_below(storage: Storage, directory: str, is_checkpoint: C
                 return
 
 
-def _standing_of(item: Finding) -> Standing:
+def _standing_of(item: Item) -> Standing:
     if not item.is_sound:
         return Standing.UNREADABLE if item.status == "unreadable" else Standing.DAMAGED
     return Standing.WEIGHTS_ONLY if item.lacks_state else Standing.GOOD if item.can_resume else Standing.HAS_NAN

@@ -17,7 +17,7 @@ from ckptkit.catalog.names import Slot
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import Last, Rule, as_rules
 from ckptkit.errors import CorruptCheckpointError, DamageError, NoCheckpointError, warn
-from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import Folder
 from ckptkit.foreign.trainer import FOLDER, TRAINING_STATE, TrainerFolder
 from ckptkit.formats import seal
@@ -113,7 +113,7 @@ def last_good(output_dir: PathLike) -> str | None:
                 raise NoCheckpointError(f"{directory} is one checkpoint: give last_good the directory above it")
         warn_of_checkpoints_below(storage, directory, FOLDER.fullmatch)
 
-    def newest_first() -> Iterator[Finding]:
+    def newest_first() -> Iterator[Item]:
         for _, path in reversed(folders):
             item = _check(Scope(storage), path)
             if item.status == "damaged" or names.DAMAGED_NOTE in storage.names(path):
@@ -123,7 +123,7 @@ def last_good(output_dir: PathLike) -> str | None:
     return first_good(directory, newest_first())
 
 
-def _check(scope: Scope, path: str, *, by_seal: bool = True) -> Finding:
+def _check(scope: Scope, path: str, *, by_seal: bool = True) -> Item:
     """Judge a folder as Trainer's, even if the save died before it wrote anything that says so."""
     with scope.session() as session:
         folder = TrainerFolder(Folder(session, path))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.foreign.tree import LazyTensor, NumpyValue, Opaque, OpaqueModule, Origin, StoredTensor
+from ckptkit.foreign.tree import LazyTensor, NumpyValue, Opaque, OpaqueModule, PickleAddress, StoredTensor
 from ckptkit.storage import Reader
 from ckptkit.storage.streams import ReadStream
 from ckptkit.tensors.lazy import read_tensor
@@ -82,7 +82,7 @@ class ValueBuilder:
             return nn.Parameter(tensor, requires_grad)
         return tensor.detach().requires_grad_() if requires_grad else tensor
 
-    def load(self, origin: Origin) -> Any:
+    def load(self, origin: PickleAddress) -> Any:
         """The value as torch.load gives it. Each file is loaded once, and whole."""
         if origin.reader not in self._loaded:
             try:

@@ -46,7 +46,8 @@ def _stored_size(tensor: LazyTensor) -> int:
         if size and tensor.start + size > tensor.reader.size:
             raise FormatError(f"tensor {tensor.name!r} lies outside its storage")
         return size
-    assert isinstance(tensor, ChunkedTensor)
+    if not isinstance(tensor, ChunkedTensor):
+        return tensor.nbytes  # ckptkit stores each element of its own tensors
     whole, boxes = Box.whole(tensor.shape), [chunk.box for chunk in tensor.chunks]
     fit = all(len(box.offset) == len(box.size) == len(whole.size) and box.overlap(whole) == box for box in boxes)
     if not fit or sum(math.prod(box.size) for box in boxes) != math.prod(tensor.shape):

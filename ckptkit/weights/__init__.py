@@ -2,19 +2,19 @@
 
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
-from ckptkit.audit import Scope
-from ckptkit.audit.ownership import own_directory
+from ckptkit.audit import Scope, opening
+from ckptkit.audit.ownership import with_its_checkpoint
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.errors import StateMismatchError, warn
+from ckptkit.foreign.interface import Format, Wanted
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
-from ckptkit.weights import from_checkpoint, from_foreign
+from ckptkit.weights.reading import read_weights
 from ckptkit.weights.warm_start import Loaded, WarmStart
 
 
@@ -40,26 +40,36 @@ def load_weights(
         raise TypeError("source is None, which is what best() gives while no checkpoint has the metric")
     request = WarmStart(model, strict, entry, rename, skip)
     storage, path = locate(source.path if isinstance(source, Checkpoint) else source, storage_options)
-    loaded = _load(storage, path, request)
+    chosen, loaded = _load(storage, path, request)
     for message in loaded.warnings:
         warn(message)
     if loaded.weights is not None:
         return loaded.weights
-    path = loaded.checkpoint or path
-    return cast("dict[str, Tensor]", _ReadOnUse(lambda: _load(storage, path, request.without_loading()).weights))
+    return cast("dict[str, Tensor]", _ReadOnUse(lambda: _load(storage, chosen, request.without_loading())[1].weights))
 
 
-def _load(storage: Storage, path: str, request: WarmStart) -> Loaded:
-    with torch.inference_mode(False), Scope(storage).session(loading=True) as session, ExitStack() as opened:
-        place = session.place(path)
-        if (directory := own_directory(place)) is None:
-            loaded = from_foreign.read(place, request)
-        elif directory != path and storage.split(storage.resolve(path))[1].startswith("state") and not request.entry:
-            raise StateMismatchError(f"{path} holds a checkpoint's other state, not its weights: pass {directory}")
-        else:
-            loaded = from_checkpoint.read(storage, directory, request, opened)
+def _load(storage: Storage, path: str, request: WarmStart) -> tuple[str, Loaded]:
+    """Load the weights. The path that comes with them gives the same weights again, though a run goes on."""
+
+    def read(found: Format) -> tuple[str, Loaded]:
+        saved = found.open_weights(selection.wanted.key, *_rank_and_world_size())
+        loaded = read_weights(saved, request, session.opened)
+        loaded.warnings[:0] = saved.warnings
+        return saved.path if saved.contents else path, loaded
+
+    with torch.inference_mode(False), Scope(storage).session(loading=True) as session:
+        place = with_its_checkpoint(session.place(path))
+        if place.path != path and storage.split(storage.resolve(path))[1].startswith("state") and not request.entry:
+            raise StateMismatchError(f"{path} holds a checkpoint's other state, not its weights: pass {place.path}")
+        selection = opening.select(place, Wanted(weights=True, key=request.entry))
+        chosen, loaded = selection.read(read, or_backup=True)
         loaded.apply()
-    return loaded
+    return chosen, loaded
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    has_ranks = distributed.is_available() and distributed.is_initialized()
+    return (distributed.get_rank(), distributed.get_world_size()) if has_ranks else (0, 1)
 
 
 class _ReadOnUse(UserDict[str, Tensor]):

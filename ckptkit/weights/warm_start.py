@@ -33,11 +33,11 @@ class Loaded:
     """None if only a sharded model's slices were read."""
     warnings: list[str] = field(default_factory=list)
     apply: Callable[[], None] = lambda: None
-    checkpoint: str | None = None
-    """The one that was chosen, of a run."""
 
 
 class WarmStart:
+    """The checked arguments of one call of `load_weights`."""
+
     def __init__(
         self, model: Any, strict: bool, entry: str | None, rename: Mapping[str, str] | None, skip: Iterable[str]
     ) -> None:
