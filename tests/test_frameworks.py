@@ -1,6 +1,7 @@
 """Hugging Face's Trainer and Lightning: killed in a save, damaged, and resumed."""
 
 import os
+import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -78,9 +79,9 @@ def test_trainer_folders_that_were_never_sealed(launch, run, tmp_path):
     os.truncate(run / "checkpoint-6/trainer_state.json", 50)
     os.remove(run / "checkpoint-4/model.safetensors")
     (run / "checkpoint-12").mkdir()
-    assert [problem.partition(",")[0] for problem in problems(run)[:5]] == [
+    assert [re.split(r",| \(", problem)[0] for problem in problems(run)[:5]] == [
         "model.safetensors: the weights are missing",
-        "trainer_state.json: cut short or altered",
+        "trainer_state.json: not valid JSON",
         "rng_state_1.pth: the file is missing",
         "optimizer.pt: the file is missing",
         "trainer_state.json: the file is missing",

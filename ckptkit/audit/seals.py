@@ -11,6 +11,7 @@ from ckptkit.catalog.checked import CheckedFile
 from ckptkit.catalog.records import size_problem
 from ckptkit.catalog.verification import check_blocks
 from ckptkit.errors import CheckpointError, DamageError, FormatError, Problem, warn
+from ckptkit.foreign import json_files
 from ckptkit.foreign.interface import FolderFormat, identify
 from ckptkit.foreign.items import WEIGHTS_ONLY, Item
 from ckptkit.foreign.places import File, Folder
@@ -22,6 +23,7 @@ from ckptkit.storage.parallel import for_each
 from ckptkit.storage.temporary import is_temporary
 
 _LEVELS_SEARCHED = 3
+_TEXT_ENDINGS = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".py")
 
 
 def make_seal(scope: Scope, path: str, *, has_nan: bool = False) -> Seal:
@@ -158,15 +160,29 @@ def _describe(file: File, name: str) -> FileRecord:
 def _check(scope: Scope, folder: str, file: FileRecord, block_size: int) -> list[Problem]:
     path = scope.below(folder, file.name)
     try:
-        if problem := size_problem(file, scope.storage.stat(path).size):
-            return [problem]
+        if problem := size_problem(file, size := scope.storage.stat(path).size):
+            return [_as_edit(scope, folder, file) if size and file.name.endswith(_TEXT_ENDINGS) else problem]
         with scope.storage.open(path, once=True) as reader:
             problems = [] if scope.quick else check_blocks(CheckedFile(reader, file, block_size), scope.meter)
     except (FileNotFoundError, NotADirectoryError):
         return [Problem(file.name, "the file is missing")]
+    if problems and file.name.endswith(_TEXT_ENDINGS):
+        return [_as_edit(scope, folder, file)]
     if problems and not problems[-1].tensors:  # a torch file's own CRCs can name the tensor
         with scope.session() as session:
             found = identify(session.place(path))
             named = found.check().problems if found.kind in ("torch", "lightning") else ()
         return [replace(problem, file=file.name) for problem in named] or problems
     return problems
+
+
+def _as_edit(scope: Scope, folder: str, file: FileRecord) -> Problem:
+    """The problem of a text file that differs from its seal. Unless it is broken JSON, a person may have edited it."""
+    if file.name.endswith(".json"):
+        try:
+            with scope.session() as session:
+                json_files.read_object(Folder(session, folder).file(file.name))
+        except FormatError as error:
+            return Problem(file.name, f"it differs from what was sealed: {error}")
+    advice = f"if it was edited on purpose, run `ckptkit seal --force {folder}`"
+    return Problem(file.name, f"it differs from what was sealed: {advice}")

@@ -1,5 +1,6 @@
 """The JSON files that other tools keep beside their weights."""
 
+import codecs
 import re
 from typing import Any
 
@@ -22,16 +23,16 @@ def read_object(file: File) -> dict[str, Any]:
     """The file's JSON object, which may hold NaN. It raises FormatError with the cause if there is none."""
     if (size := file.reader.size) > MAX_SIZE:
         raise LimitError(f"{size:,} bytes of JSON is beyond the limit of {MAX_SIZE:,}")
-    if not file.opening.lstrip().startswith(b"{"):
-        raise FormatError(impostors.failed_copy(file) or "not a JSON object")
-    data = bounded_json.read_range(file.reader, 0, size)
-    try:
-        max_values = _SPARE_VALUES + size // _BYTES_PER_VALUE
-        return bounded_json.parse_object(data, MAX_SIZE, max_values=max_values, allow_nan=True)
-    except LimitError:
-        raise
-    except FormatError:
-        raise FormatError("cut short or altered") from None
+    if file.opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise FormatError("not valid JSON (it starts with the byte order mark of UTF-16: save it as plain UTF-8)")
+    if file.opening.lstrip().startswith(b"{"):
+        data = bounded_json.read_range(file.reader, 0, size)
+    elif (cause := impostors.failed_copy(file)) or file.opening.lstrip().startswith(b"["):
+        raise FormatError(cause or "not a JSON object")
+    else:
+        data = bytearray(file.opening)  # enough for the library to say what is wrong
+    max_values = _SPARE_VALUES + size // _BYTES_PER_VALUE
+    return bounded_json.parse_object(data, MAX_SIZE, max_values=max_values, allow_nan=True)
 
 
 def config_problems(folder: Folder) -> list[Problem]:

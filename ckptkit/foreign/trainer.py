@@ -73,7 +73,7 @@ class TrainerFolder(CompositeFolder):
     def _state(self) -> dict[str, Any]:
         state = json_files.read_object(self.place.file(_STATE))
         if not is_count(state.get("global_step")):
-            raise FormatError("cut short or altered")
+            raise FormatError("it has no whole number under 'global_step'")
         return state
 
     @cached_property
