@@ -48,7 +48,7 @@ class CompositeFolder(FolderFormat):
 
     def check_parts(self) -> Item:
         """One item for all the parts, those that are missing included."""
-        problems = self.missing_parts() + self._layout_problems
+        problems = self.missing_parts() + self._layout_problems + parts.lost_adapters(self.place.subfolders)
         return combined(self.place.path, self.kind, self.items.values(), problems).at(self.position())
 
     def check_for_reading(self) -> None:

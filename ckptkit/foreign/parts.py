@@ -1,6 +1,6 @@
 """The checkpoint files in a folder, and the folder's contents as one item or one tree."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from ckptkit.foreign.interface import Format, identify
 from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.sharded import ShardIndex
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Part(NamedTuple):
@@ -74,6 +76,15 @@ def layout_problems(folder: Folder, *, needs_index: bool) -> list[Problem]:
     ):
         problems += json_files.config_problems(folder)
     return problems
+
+
+def lost_adapters(folders: Iterable[Folder]) -> list[Problem]:
+    """A problem for each folder of a named peft adapter that has its configuration, but no weights."""
+    return [
+        Problem(f"{folder.name}/adapter_model.safetensors", "this adapter's weights are missing")
+        for folder in folders
+        if ADAPTER_CONFIG in folder.file_names and not any(map(naming.model_name, folder.file_names))
+    ]
 
 
 def with_prefix(prefix: str, problems: list[Problem]) -> list[Problem]:

@@ -126,6 +126,11 @@ class Folder(FileOrFolder):
         """The subfolders and the links to folders, without hidden ones."""
         return [name for name, entry in self.entries.items() if entry.is_dir and name[:1] != "."]
 
+    @cached_property
+    def subfolders(self) -> list["Folder"]:
+        """The subfolders that can be listed, without hidden ones."""
+        return self.listable(self.folder_names)
+
     def has_file(self, name: str) -> bool:
         return name in self.entries and self.entries[name].size is not None
 

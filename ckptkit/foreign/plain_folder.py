@@ -1,6 +1,7 @@
 """Any other folder: a numbered checkpoint of a script's own, a saved model, a pipeline, or a place with several."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
@@ -18,6 +19,7 @@ from ckptkit.foreign.places import Folder
 
 _PIPELINE_INDEX = "model_index.json"
 _RESUME_FILE = re.compile(r".*(optim|scheduler).*\.(pt|pth|bin|pkl|ckpt)")
+_PEFT_CARD = re.compile(rb"^library_name: peft\b", re.MULTILINE)
 _MAX_LISTED = 100
 
 
@@ -64,7 +66,8 @@ class PlainFolder(CompositeFolder):
         return recorded.pop() if len(recorded) == 1 else EpochAndStep()
 
     def own_faults(self) -> list[Item]:
-        return list(map(self._fault, parts.layout_problems(self.place, needs_index=False) + self._missing_components()))
+        problems = parts.layout_problems(self.place, needs_index=False) + self._missing_components()
+        return list(map(self._fault, problems + self._lost_adapters()))
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
         if self.place.detection_error:
@@ -101,6 +104,13 @@ class PlainFolder(CompositeFolder):
             return False
         is_another = not set(naming.counters_in(name)) <= set(naming.counters_in(self.place.name))
         return is_another or own_names.parse_slot(name) is not None
+
+    def _lost_adapters(self) -> list[Problem]:
+        """The named adapters without weights in a folder that peft saved, which is known by its model card."""
+        with suppress(OSError, FormatError):
+            if self.place.has_file("README.md") and _PEFT_CARD.search(self.place.file("README.md").opening):
+                return parts.lost_adapters(self.place.subfolders)
+        return []
 
     def _missing_components(self) -> list[Problem]:
         """The models that a diffusers pipeline lists, and whose folders have a configuration but no weights."""

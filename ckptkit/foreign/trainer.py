@@ -14,6 +14,7 @@ from ckptkit.foreign.interface import identify
 from ckptkit.foreign.items import MAX_MISSING_LISTED, Item, ItemKind
 from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
+from ckptkit.foreign.parts import ADAPTER_CONFIG
 from ckptkit.foreign.places import Folder
 from ckptkit.foreign.tree import Tree, children_of
 from ckptkit.formats.bounded_json import LimitError, is_count
@@ -53,6 +54,7 @@ class TrainerFolder(CompositeFolder):
         problems = self._state_problems()
         if not self._has_weights():
             problems.append(Problem("model.safetensors", "the weights are missing"))
+        problems += self._missing_adapters()
         if not self._is_weights_only:
             problems += self._missing_optimizer() + self._missing_generators() + self._missing_scaler()
         return problems
@@ -99,11 +101,23 @@ class TrainerFolder(CompositeFolder):
 
         A model with a configuration has weights under a usual name. A Trainer of the user's may name them freely.
         """
-        if not {"config.json", "adapter_config.json"} & set(self.place.entries):
+        if not {"config.json", ADAPTER_CONFIG} & set(self.place.entries):
             return bool(self.models)
         names = [part.name for part in self.parts if "/" not in part.name]
         is_usual = (naming.model_name(name) or naming.SHARD.fullmatch(name) or "fsdp" in name for name in names)
         return any(is_usual) or bool(deepspeed.engines_in(self))
+
+    def _missing_adapters(self) -> list[Problem]:
+        """The named adapters that lack their configuration, or whose whole folder only the other saves have."""
+        problems = [
+            Problem(f"{folder.name}/{ADAPTER_CONFIG}", "the file is missing, so this adapter cannot be loaded")
+            for folder in self.place.subfolders
+            if "adapter_model.safetensors" in folder.entries and ADAPTER_CONFIG not in folder.entries
+        ]
+        if earlier := self._neighbours.earlier:  # a first save may lack an adapter that the script added later
+            adapters = {each.name for each in earlier.subfolders if ADAPTER_CONFIG in each.entries}
+            problems += self._neighbours.lacking(self.place, adapters.__contains__)
+        return problems
 
     def _missing_optimizer(self) -> list[Problem]:
         names = {part.name for part in self.parts}
