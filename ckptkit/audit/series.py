@@ -43,6 +43,9 @@ def arrange(items: Sequence[Item]) -> tuple[list[Item], list[Series]]:
         complete = own.intersection(*(numbers for numbers in companions.values() if numbers & own))
         ordered = in_order(group, {each for each in group if naming.counters_in(_name(each)) not in complete})
         series.append(replace(ordered, choice=None) if pattern in companions else ordered)
+    if not companions and any(_has_training_state(each.members) for each in series):
+        # Scripts such as diffusers' write a LoRA file for sharing beside each folder that they resume from.
+        series = [_as_weights_only(each) if _is_bare_tensors(each.members) else each for each in series]
     return alone, series
 
 
@@ -62,6 +65,18 @@ def in_order(group: Sequence[Item], incomplete: Collection[Item] = ()) -> Series
         for each in ordered
     ]
     return Series(members, None if rivals or choice is None else members[ordered.index(choice)])
+
+
+def _has_training_state(group: Sequence[Item]) -> bool:
+    return any(each.kind in ("trainer", "dcp", "folder", _LIGHTNING) and not each.lacks_state for each in group)
+
+
+def _is_bare_tensors(group: Sequence[Item]) -> bool:
+    return {each.kind for each in group} - {"unknown"} == {"safetensors"}
+
+
+def _as_weights_only(series: Series) -> Series:
+    return Series([each.as_weights_only() for each in series.members], None)
 
 
 def _grouped(items: Sequence[Item]) -> tuple[dict[str, list[Item]], list[Item]]:
