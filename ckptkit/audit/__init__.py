@@ -1,6 +1,7 @@
 """Checking checkpoints without loading them, changing them or importing torch."""
 
 from ckptkit.audit.fallback import with_backups
+from ckptkit.audit.nan_search import with_nan_noted
 from ckptkit.audit.ownership import with_its_checkpoint
 from ckptkit.audit.report import Report
 from ckptkit.audit.scope import Scope
@@ -28,7 +29,7 @@ def verify_in(scope: Scope, path: str) -> Report:
     with scope.session() as session:
         place = with_its_checkpoint(session.place(path))
         path = place.path
-        found = verify_directory(scope, place) if isinstance(place, Folder) else _verify_file(place)
+        found = verify_directory(scope, place) if isinstance(place, Folder) else _verify_file(scope, place)
     if not found.items:
         raise NoCheckpointError(f"there is no checkpoint in {path}")
     # A run's own choice stands, whatever else lies in its directory.
@@ -37,8 +38,9 @@ def verify_in(scope: Scope, path: str) -> Report:
     return Report(path, tuple(found.items), resume_from, scope.quick, tuple(filter(None, found.choices)))
 
 
-def _verify_file(file: File) -> Survey:
+def _verify_file(scope: Scope, file: File) -> Survey:
     if file.entry.size is None:
         return Survey()
-    items = with_backups(file, identify(file).check())
+    item = identify(file).check()
+    items = with_backups(file, with_nan_noted(scope, item) if item.kind == "lightning" else item)
     return Survey(items, [items[0] if items[0].is_sound else None])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ckptkit.audit import series
 from ckptkit.audit.checkpoints import verify_run, verify_shared_copies
 from ckptkit.audit.fallback import with_backups
+from ckptkit.audit.nan_search import with_nan_noted
 from ckptkit.audit.own_format import OwnFolder
 from ckptkit.audit.ownership import is_own_checkpoint
 from ckptkit.audit.scope import Scope
@@ -39,7 +40,7 @@ def verify_directory(scope: Scope, folder: Folder) -> Survey:
     _ = folder.entries  # a folder that was named and cannot be listed is an error, not a item
     walk = _Walk(scope)
     if whole := _run(walk.visit(folder, scope.storage.resolve(folder.path), is_top=True)):
-        walk.found.items.insert(0, whole)
+        walk.found.items.insert(0, whole := with_nan_noted(scope, whole))
         walk.found.choices.append(whole if whole.is_sound and whole.can_resume else None)
     return walk.found
 
@@ -117,8 +118,19 @@ class _Walk:
         self.found.choices += [choice] if items else []
         return items
 
+    def _arrange(self, items: list[Item]) -> tuple[list[Item], list[series.Series]]:
+        """As `series.arrange`, past NaN. Weights are read only where a series would recommend them."""
+        by_path, searched = {item.path: item for item in items}, set[str]()
+        while True:
+            alone, numbered = series.arrange(list(by_path.values()))
+            unsearched = [each.choice.path for each in numbered if each.choice and each.choice.path not in searched]
+            searched.update(unsearched)
+            by_path |= {path: with_nan_noted(self._scope, by_path[path]) for path in unsearched}
+            if not any(by_path[path].has_nan for path in unsearched):
+                return alone, numbered
+
     def _report(self, folder: Folder, items: list[Item], outside_any_series: list[Item]) -> None:
-        alone, numbered = series.arrange(items)
+        alone, numbered = self._arrange(items)
         alone = sorted(alone + outside_any_series, key=lambda item: item.path)
         for item in (*alone, *(member for each in numbered for member in each.members)):
             name = self._storage.split(item.path)[1]

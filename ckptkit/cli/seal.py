@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ckptkit.audit import Scope, verify_in
+from ckptkit.audit.nan_search import has_nan
 from ckptkit.audit.seals import make_seal
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
@@ -39,7 +40,8 @@ def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, 
     if not force and (problems := [problem for item in items for problem in item.problems]):
         raise CorruptCheckpointError(f"{path} is damaged, and a seal would vouch for it ({DamageError(*problems)})")
     with Meter("Sealing", None) as meter:
-        files = make_seal(Scope(storage, meter=meter), path).files
+        scope = Scope(storage, meter=meter)
+        files = make_seal(scope, path, has_nan=has_nan(scope, path)).files
     if len(items) > 1 and (newest := [item.path for item in report.newest_good if item.path != path]):
         warn(
             f"{path} holds a series of checkpoints, and is now judged as one: deleting any of them counts as damage, "

@@ -171,6 +171,11 @@ def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a view's first to its last, both included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def is_tensor(node: Any) -> bool:
     return isinstance(node, LazyTensor | OpaqueTensor)
 

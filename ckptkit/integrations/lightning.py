@@ -79,4 +79,4 @@ def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> s
             with suppress(FileNotFoundError), Scope(storage).session() as session:
                 yield identify(Folder(session, path).file(storage.split(member.path)[1])).check()
 
-    return first_good(path, newest_first())
+    return first_good(storage, path, newest_first())

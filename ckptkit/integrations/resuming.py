@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ckptkit.audit import Scope
+from ckptkit.audit.nan_search import with_nan_noted
 from ckptkit.catalog.order import Standing, fallback_order
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
 from ckptkit.foreign.items import Item
@@ -14,7 +15,7 @@ _LEVELS_BELOW = 2
 _MOST_FOLDERS = 100
 
 
-def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
+def first_good(storage: Storage, directory: str, newest_first: Iterable[Item]) -> str | None:
     """The path of the first checkpoint that can be resumed from, or None if there is no checkpoint at all.
 
     As in a restore, it warns of each one that it passes over for damage or NaN, and raises if none is left.
@@ -30,7 +31,7 @@ def first_good(directory: str, newest_first: Iterable[Item]) -> str | None:
             skipped.append(f"{item.path} has NaN in its weights")
         return standing
 
-    for chosen in fallback_order(newest_first, judge):
+    for chosen in fallback_order((with_nan_noted(Scope(storage), item) for item in newest_first), judge):
         if chosen.status == "unreadable":
             raise CheckpointError(f"cannot check {chosen.path}: {chosen.note}")
         for reason in skipped:

@@ -120,7 +120,7 @@ def last_good(output_dir: PathLike) -> str | None:
                 commit.note_damage(storage, path, str(DamageError(*item.problems)) if item.problems else None)
             yield item
 
-    return first_good(directory, newest_first())
+    return first_good(storage, directory, newest_first())
 
 
 def _check(scope: Scope, path: str, *, by_seal: bool = True) -> Item:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckptkit.errors import FormatError, UnsupportedStateError
-from ckptkit.foreign.tree import ChunkedTensor, LazyTensor, StoredTensor, item_size
+from ckptkit.foreign.tree import ChunkedTensor, LazyTensor, StoredTensor, extent, item_size
 from ckptkit.formats.bounded_json import LimitError
 from ckptkit.formats.shards import Box
 from ckptkit.storage.streams import ReadStream
@@ -42,7 +42,7 @@ def check_growth(tensors: Iterable[LazyTensor]) -> None:
 def _stored_size(tensor: LazyTensor) -> int:
     """The bytes that the tensor takes in its files. It raises FormatError unless they hold all of it."""
     if isinstance(tensor, StoredTensor):
-        size = _extent(tensor.shape, tensor.strides) * item_size(tensor.dtype)
+        size = extent(tensor.shape, tensor.strides) * item_size(tensor.dtype)
         if size and tensor.start + size > tensor.reader.size:
             raise FormatError(f"tensor {tensor.name!r} lies outside its storage")
         return size
@@ -55,14 +55,9 @@ def _stored_size(tensor: LazyTensor) -> int:
     return min(tensor.nbytes, sum(chunk.stored_size for chunk in tensor.chunks))
 
 
-def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The elements from a view's first to its last, both included."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
 def _read_stored(tensor: StoredTensor, box: Box) -> Tensor:
     _stored_size(tensor)
-    flat, stream = allocate((_extent(box.size, tensor.strides),), torch_dtype(tensor)), ReadStream(tensor.reader)
+    flat, stream = allocate((extent(box.size, tensor.strides),), torch_dtype(tensor)), ReadStream(tensor.reader)
     stream.seek(tensor.start + flat.itemsize * sum(map(math.prod, zip(box.offset, tensor.strides, strict=True))))
     if flat.nbytes and stream.readinto(bytes_of(flat)) != flat.nbytes:
         raise FormatError("cut short while it was being read")
