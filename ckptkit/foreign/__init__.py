@@ -8,6 +8,7 @@ from ckptkit.foreign.accelerate import AccelerateFolder
 from ckptkit.foreign.dcp import DcpFolder
 from ckptkit.foreign.deepspeed import DeepSpeedFolder, DeepSpeedSaveDirectory
 from ckptkit.foreign.hub_cache import HubCacheFolder
+from ckptkit.foreign.lightning_folder import LightningFolder
 from ckptkit.foreign.other_files import OtherFile
 from ckptkit.foreign.places import Formats, Session
 from ckptkit.foreign.plain_folder import PlainFolder
@@ -25,6 +26,7 @@ _FORMATS = Formats(
     files=(ZipTorchFile, LegacyTorchFile, SafetensorsFile, TarTorchFile, ShardIndex, OtherFile),
     folders=(
         TrainerFolder,
+        LightningFolder,
         DcpFolder,
         DeepSpeedFolder,
         AccelerateFolder,

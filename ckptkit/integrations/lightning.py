@@ -4,26 +4,28 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptkit import dropin, sandbox
 from ckptkit.audit import Scope, series
 from ckptkit.catalog import commit
-from ckptkit.foreign import parts
 from ckptkit.foreign.interface import identify
 from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import Folder
+from ckptkit.integrations.lightning_search import checkpoints_of
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below
-from ckptkit.storage import PathLike, StorageOptions, locate
+from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 
 # A Trainer accepts only plugins of its own package.
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
     try:
+        from lightning.pytorch.plugins.environments import SLURMEnvironment
         from lightning.pytorch.plugins.io import CheckpointIO
     except ModuleNotFoundError:
+        from pytorch_lightning.plugins.environments import SLURMEnvironment  # type: ignore[assignment,unused-ignore]
         from pytorch_lightning.plugins.io import CheckpointIO  # type: ignore[assignment,unused-ignore]
 else:
+    from pytorch_lightning.plugins.environments import SLURMEnvironment
     from pytorch_lightning.plugins.io import CheckpointIO
 
 __all__ = ["AtomicCheckpointIO", "last_good"]
@@ -54,29 +56,37 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
         )
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        storage, location = locate(path, self._storage_options)
-        storage.remove(location)
+        _remove(*locate(path, self._storage_options))
 
 
 def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> str | None:
     """For `ckpt_path`: the intact checkpoint of the highest step, or None on a first run.
 
-    It warns for each damaged one that may be newer, and raises if none can be resumed from.
+    It warns for each one that may be newer and is damaged or has NaN, and raises if none can be resumed from.
     """
     storage, path = locate(dirpath, storage_options)
-    try:
-        with Scope(storage, quick=True).session() as session:
-            found = list(parts.check_files_in(Folder(session, path)))
-    except FileNotFoundError:
-        return None
-    ours = [each for each in found if each.kind == "lightning" or (each.path.endswith(".ckpt") and not each.is_sound)]
+    with Scope(storage, quick=True).session() as session:
+        ours = checkpoints_of(Folder(session, path), on_slurm=SLURMEnvironment.detect())
     if not ours:
         warn_of_checkpoints_below(storage, path, lambda name: name.endswith(".ckpt"))
 
     def newest_first() -> Iterator[Item]:
-        for member in reversed(series.in_order([replace(each, kind="lightning") for each in ours]).members):
+        for member in reversed(series.in_order(ours).members):
             # It may have been rotated away since it was listed.
             with suppress(FileNotFoundError), Scope(storage).session() as session:
-                yield identify(Folder(session, path).file(storage.split(member.path)[1])).check()
+                yield identify(session.place(member.path)).check()
 
     return first_good(storage, path, newest_first())
+
+
+def _remove(storage: Storage, path: str) -> None:
+    """Remove a file, a link, or the folder of a sharded strategy."""
+    entry = None
+    with suppress(FileNotFoundError):
+        entry = storage.stat(path)
+    if entry is None or not entry.is_dir or entry.is_link:
+        storage.remove(path)
+        return
+    for name in storage.names(path):
+        _remove(storage, storage.join(path, name))
+    storage.remove_dir(path)
