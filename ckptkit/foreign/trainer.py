@@ -59,6 +59,14 @@ class TrainerFolder(CompositeFolder):
             problems += self._missing_optimizer() + self._missing_generators() + self._missing_scaler()
         return problems
 
+    def is_unfinished_first_save(self) -> bool:
+        """Whether Trainer never got to write its state here, and nothing shows that it saved before."""
+        if self.place.has_file(_STATE) and self.place.entries[_STATE].size:
+            return False
+        interval, named = self._arguments.get("save_steps"), FOLDER.fullmatch(self.place.name)
+        saves_by_steps = "steps" in children_of(self._arguments.get("save_strategy")).values()
+        return not (saves_by_steps and named and isinstance(interval, int | float) and 1 <= interval < int(named[1]))
+
     def open(self) -> Tree:
         tree = super().open()
         with suppress(FileNotFoundError, FormatError):
@@ -80,7 +88,7 @@ class TrainerFolder(CompositeFolder):
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
-        wanted = ("save_only_model", "save_on_each_node", "distributed_state", "fp16")
+        wanted = ("save_only_model", "save_on_each_node", "distributed_state", "fp16", "save_strategy", "save_steps")
         with suppress(FileNotFoundError, FormatError, UnsupportedStateError):
             return identify(self.place.file(_ARGUMENTS)).read_entries(wanted)
         return {}

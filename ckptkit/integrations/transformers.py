@@ -104,7 +104,8 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
 def last_good(output_dir: PathLike) -> str | None:
     """For `resume_from_checkpoint`: the newest intact folder, sealed or not, or None on a first run.
 
-    It warns for each damaged one that it passes, and raises if all are damaged.
+    It warns for each one that it passes for damage or NaN, and raises if all are damaged. A run that was killed in its
+    first save is still a first run.
     """
     storage, directory = locate(output_dir)
     if not (folders := _folders(storage, directory)):
@@ -112,6 +113,9 @@ def last_good(output_dir: PathLike) -> str | None:
             if TrainerFolder.detect(Folder(session, directory)):
                 raise NoCheckpointError(f"{directory} is one checkpoint: give last_good the directory above it")
         warn_of_checkpoints_below(storage, directory, FOLDER.fullmatch)
+    elif all(_is_unfinished_first_save(storage, path) for _, path in folders):
+        warn(f"the first save, {folders[0][1]}, never finished, so training starts from the beginning")
+        return None
 
     def newest_first() -> Iterator[Item]:
         for _, path in reversed(folders):
@@ -121,6 +125,12 @@ def last_good(output_dir: PathLike) -> str | None:
             yield item
 
     return first_good(storage, directory, newest_first())
+
+
+def _is_unfinished_first_save(storage: Storage, path: str) -> bool:
+    with Scope(storage, quick=True).session() as session:
+        folder = Folder(session, path)
+        return not folder.has_file(seal.NAME) and TrainerFolder(folder).is_unfinished_first_save()
 
 
 def _check(scope: Scope, path: str, *, by_seal: bool = True) -> Item:
