@@ -23,7 +23,7 @@ FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 TRAINING_STATE = re.compile(r"(rank\d+-of-\d+-)?(optimizer|scheduler|scaler|rng_state).*")
 """The start of the path of anything that only a resume needs."""
 
-_STATE, _ARGUMENTS, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
+STATE_FILE, _ARGUMENTS, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
 _OPTIMIZER = re.compile(r"optimizer(\.pt(_[0-9_]+)?|\.bin|_0(_rank[0-9]+\.bin)?)|rank\d+-of-\d+-optimizer\.pt")
 _RANK_OPTIMIZER = re.compile(r"rank[0-9]+-of-([0-9]{1,6})-optimizer\.pt")
 _RNG = re.compile(r"rng_state_([0-9]{1,6})\.pth")
@@ -61,7 +61,7 @@ class TrainerFolder(CompositeFolder):
 
     def is_unfinished_first_save(self) -> bool:
         """Whether Trainer never got to write its state here, and nothing shows that it saved before."""
-        if self.place.has_file(_STATE) and self.place.entries[_STATE].size:
+        if self.place.has_file(STATE_FILE) and self.place.entries[STATE_FILE].size:
             return False
         interval, named = self._arguments.get("save_steps"), FOLDER.fullmatch(self.place.name)
         saves_by_steps = "steps" in children_of(self._arguments.get("save_strategy")).values()
@@ -81,7 +81,7 @@ class TrainerFolder(CompositeFolder):
 
     @cached_property
     def _state(self) -> dict[str, Any]:
-        state = json_files.read_object(self.place.file(_STATE))
+        state = json_files.read_object(self.place.file(STATE_FILE))
         if not is_count(state.get("global_step")):
             raise FormatError("it has no whole number under 'global_step'")
         return state
@@ -97,11 +97,11 @@ class TrainerFolder(CompositeFolder):
         try:
             _ = self._state
         except FileNotFoundError:
-            return [Problem(_STATE, "the file is missing, so the save never finished")]
+            return [Problem(STATE_FILE, "the file is missing, so the save never finished")]
         except LimitError as error:
-            raise LimitError(f"{_STATE}: {error}") from None
+            raise LimitError(f"{STATE_FILE}: {error}") from None
         except FormatError as error:
-            return [Problem(_STATE, str(error))]
+            return [Problem(STATE_FILE, str(error))]
         return []
 
     def _has_weights(self) -> bool:
@@ -172,5 +172,5 @@ class TrainerFolder(CompositeFolder):
 def _has_own_files(folder: Folder) -> bool:
     """Trainer's output directory has the state and the arguments too, and is no checkpoint."""
     names = folder.entries
-    is_trainers = _STATE in names or _ARGUMENTS in names
+    is_trainers = STATE_FILE in names or _ARGUMENTS in names
     return is_trainers and bool(FOLDER.fullmatch(folder.name) or any(map(TRAINING_STATE.fullmatch, names)))

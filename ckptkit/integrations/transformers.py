@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ckptkit import sandbox
-from ckptkit.audit import Scope, seals
+from ckptkit.audit import Scope, nan_search, seals
 from ckptkit.catalog import commit, names, retention
 from ckptkit.catalog.names import Slot
 from ckptkit.catalog.records import Checkpoint
@@ -19,11 +19,11 @@ from ckptkit.catalog.rules import Last, Rule, as_rules
 from ckptkit.errors import CorruptCheckpointError, DamageError, NoCheckpointError, warn
 from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import Folder
-from ckptkit.foreign.trainer import FOLDER, TRAINING_STATE, TrainerFolder
+from ckptkit.foreign.trainer import FOLDER, STATE_FILE, TRAINING_STATE, TrainerFolder
 from ckptkit.formats import seal
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below
 from ckptkit.progress import Meter
-from ckptkit.ranks import Ranks
+from ckptkit.ranks import Collective, Ranks
 from ckptkit.ranks.visibility import eventually
 from ckptkit.storage import PathLike, Storage, locate
 from ckptkit.tensors.sharded import is_dtensor
@@ -54,28 +54,63 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
         if self._follows_limit:
             self._rules = (Last(self._limit),) if self._limit and self._limit > 0 else None
         self._ranks = Ranks(None, args.ddp_timeout)
+        storage, directory = locate(args.output_dir)
+        folders = _folders(storage, directory) if _saves_at_signal(args) else []
+        self._versions = {step: _version_of(path) for step, path in folders}
+        self._unannounced: set[int] = set()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
-        args.save_total_limit, self._limit = self._limit, None
+    def on_step_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        """Note a save by `enable_jit_checkpoint`, which Trainer makes in this hook and its aliases, with no `on_save`.
 
-    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **context: Any) -> None:
+        It may have written over a sealed folder. The new seal waits for the end, since the ranks save at other times.
+        """
+        if not (_saves_at_signal(args) and control.should_training_stop and args.should_save):
+            return
         storage, directory = locate(args.output_dir)
         path = storage.join(directory, f"checkpoint-{state.global_step}")
+        if _version_of(path) != self._versions.get(state.global_step):
+            storage.remove(storage.join(path, seal.NAME))
+            storage.sync_dir(path)  # with its old seal, the folder would look damaged
+            self._unannounced.add(state.global_step)
+
+    on_pre_optimizer_step = on_step_end = on_epoch_end = on_step_begin
+
+    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **context: Any) -> None:
         with self._ranks.call("on_save") as call:
             has_nan = call.broadcast(any(call.gather(model is not None and _has_nan(model))))
             if args.should_save:
-                scope = Scope(storage, quick=True, meter=Meter(on_advance=call.progress))
-                if not eventually(call, lambda: _check(scope, path, by_seal=False).is_sound):
-                    problems = _check(scope, path, by_seal=False).problems
-                    raise CorruptCheckpointError(f"Trainer's save to {path} is not whole ({DamageError(*problems)})")
-                seals.make_seal(scope, path, has_nan=has_nan)
-                if has_nan:
-                    warn(f"{path} has NaN in its weights: it was sealed, and last_good will skip it")
-                try:
-                    self._prune(scope, directory, state, Slot(0, state.global_step) if not has_nan else None)
-                except OSError as error:
-                    warn(f"could not prune the old checkpoints in {directory}: {error}")
+                self._seal_and_prune(call, args, state, state.global_step, has_nan)
             call.agree()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        args.save_total_limit, self._limit = self._limit, None
+        if not _saves_at_signal(args):
+            return
+        with self._ranks.call("on_train_end") as call:
+            call.agree()  # every rank has written its files
+            left = {step for step, _ in _folders(*locate(args.output_dir))}  # a later save may have pruned one
+            for step in sorted(self._unannounced & left):
+                self._seal_and_prune(call, args, state, step, None)
+            call.agree()
+
+    def _seal_and_prune(self, call: Collective, args: Any, state: Any, step: int, has_nan: bool | None) -> None:
+        """Seal the folder of a step, and prune. `has_nan` is None if the model has trained on since the save."""
+        storage, directory = locate(args.output_dir)
+        path = storage.join(directory, f"checkpoint-{step}")
+        scope = Scope(storage, quick=True, meter=Meter(on_advance=call.progress))
+        if not eventually(call, lambda: _check(scope, path, by_seal=False).is_sound):
+            problems = _check(scope, path, by_seal=False).problems
+            raise CorruptCheckpointError(f"Trainer's save to {path} is not whole ({DamageError(*problems)})")
+        has_nan = nan_search.has_nan(scope, path) if has_nan is None else has_nan
+        seals.make_seal(scope, path, has_nan=has_nan)
+        self._versions[step] = _version_of(path)
+        self._unannounced = self._unannounced - {step}
+        if has_nan:
+            warn(f"{path} has NaN in its weights: it was sealed, and last_good will skip it")
+        try:
+            self._prune(scope, directory, state, Slot(0, step) if not has_nan else None)
+        except OSError as error:
+            warn(f"could not prune the old checkpoints in {directory}: {error}")
 
     def _prune(self, scope: Scope, directory: str, state: Any, anchor: Slot | None) -> None:
         storage = scope.storage
@@ -125,6 +160,18 @@ def last_good(output_dir: PathLike) -> str | None:
             yield item
 
     return first_good(storage, directory, newest_first())
+
+
+def _saves_at_signal(args: Any) -> bool:
+    return bool(getattr(args, "enable_jit_checkpoint", False))  # new in transformers 5
+
+
+def _version_of(path: str) -> int | None:
+    """A number that changes whenever Trainer finishes a save to this folder. None if it never has."""
+    try:
+        return os.stat(os.path.join(path, STATE_FILE)).st_mtime_ns
+    except FileNotFoundError:
+        return None
 
 
 def _is_unfinished_first_save(storage: Storage, path: str) -> bool:
