@@ -12,6 +12,7 @@ from ckptkit.foreign.places import Folder
 
 META = "meta.pt"
 """The file with the counters, the callbacks and the schedulers. Lightning writes it last."""
+UNFINISHED = Problem(META, "the file is missing, so the save never finished")
 
 _DEFAULT_NAME = re.compile(r"epoch=[0-9]+-step=[0-9]+(-v[0-9]+)?\.ckpt")
 
@@ -34,8 +35,7 @@ class LightningFolder(DcpFolder):
     def examine(self) -> Item:
         shards = super().examine()
         if not self.place.has_file(META):
-            unfinished = Problem(META, "the file is missing, so the save never finished")
-            return combined(self.place.path, self.kind, [shards], [unfinished])
+            return combined(self.place.path, self.kind, [shards], [UNFINISHED])
         meta = identify(self.place.file(META)).check()
         item = combined(self.place.path, self.kind, [shards, meta]).at(meta.position)
         has_optimizer = any(str(each.keys[0]).startswith("optimizer_") for each in self._metadata[0].values())

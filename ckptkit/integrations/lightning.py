@@ -11,9 +11,10 @@ from ckptkit.audit import Scope, series
 from ckptkit.catalog import commit
 from ckptkit.foreign.interface import identify
 from ckptkit.foreign.items import Item
+from ckptkit.foreign.lightning_folder import UNFINISHED
 from ckptkit.foreign.places import Folder
 from ckptkit.integrations.lightning_search import checkpoints_of
-from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below
+from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below, warn_of_unfinished_first_save
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 
 # A Trainer accepts only plugins of its own package.
@@ -69,6 +70,9 @@ def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> s
         ours = checkpoints_of(Folder(session, path), on_slurm=SLURMEnvironment.detect())
     if not ours:
         warn_of_checkpoints_below(storage, path, lambda name: name.endswith(".ckpt"))
+    elif all(UNFINISHED in item.problems for item in ours):  # a sharded strategy writes past the plugin
+        warn_of_unfinished_first_save(ours[0].path)
+        return None
 
     def newest_first() -> Iterator[Item]:
         for member in reversed(series.in_order(ours).members):

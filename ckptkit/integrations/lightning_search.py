@@ -89,10 +89,8 @@ def _recorded_paths(found: Format) -> dict[str, set[str]]:
     with suppress(CheckpointError, OSError):
         for state in map(children_of, children_of(found.read_entries(["callbacks"]).get("callbacks")).values()):
             if isinstance(dirpath := state.get("dirpath"), str):
-                paths = [
-                    *children_of(state.get("best_k_models")),
-                    *map(state.get, ("best_model_path", "last_model_path")),
-                ]
+                latest = map(state.get, ("best_model_path", "last_model_path"))
+                paths = [*children_of(state.get("best_k_models")), *latest]
                 known = recorded.setdefault(dirpath.replace(os.sep, "/").rstrip("/"), set())
                 known.update(str(path).replace(os.sep, "/") for path in paths)
     return recorded

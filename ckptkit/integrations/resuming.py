@@ -61,6 +61,10 @@ def warn_of_checkpoints_below(storage: Storage, directory: str, is_checkpoint: C
                 return
 
 
+def warn_of_unfinished_first_save(path: str) -> None:
+    warn(f"the first save, {path}, never finished, so training starts from the beginning")
+
+
 def _standing_of(item: Item) -> Standing:
     if not item.is_sound:
         return Standing.UNREADABLE if item.status == "unreadable" else Standing.DAMAGED

@@ -21,7 +21,7 @@ from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import Folder
 from ckptkit.foreign.trainer import FOLDER, STATE_FILE, TRAINING_STATE, TrainerFolder
 from ckptkit.formats import seal
-from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below
+from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below, warn_of_unfinished_first_save
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective, Ranks
 from ckptkit.ranks.visibility import eventually
@@ -149,7 +149,7 @@ def last_good(output_dir: PathLike) -> str | None:
                 raise NoCheckpointError(f"{directory} is one checkpoint: give last_good the directory above it")
         warn_of_checkpoints_below(storage, directory, FOLDER.fullmatch)
     elif all(_is_unfinished_first_save(storage, path) for _, path in folders):
-        warn(f"the first save, {folders[0][1]}, never finished, so training starts from the beginning")
+        warn_of_unfinished_first_save(folders[0][1])
         return None
 
     def newest_first() -> Iterator[Item]:
