@@ -12,6 +12,7 @@ from torch import nn
 from tests.s3_server import free_port
 
 STEPS = 10
+SLURM = {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "1", "SLURM_PROCID": "0"}
 
 
 def launch(job, size, *arguments):
@@ -58,7 +59,8 @@ def _main(job, rank, size, port, sender, arguments):
 
 
 def digest(model):
-    return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in model.parameters())).hexdigest()
+    local = (getattr(each, "to_local", each.detach)().detach() for each in model.parameters())
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in local)).hexdigest()
 
 
 def _die(*arguments):
@@ -74,7 +76,9 @@ def language_model():
     return transformers.GPT2LMHeadModel(config), [{"input_ids": x, "labels": x} for x in torch.randint(20, (64, 5))]
 
 
-def trainer_job(rank, size, directory, killed_in=None, guard=None, nan_from=None, **settings):
+def trainer_job(
+    rank, size, directory, killed_in=None, guard=None, nan_from=None, signal_at=None, adapters=(), **settings
+):
     import transformers
 
     from ckptkit.integrations.transformers import CheckpointGuard, last_good
@@ -87,8 +91,18 @@ def trainer_job(rank, size, directory, killed_in=None, guard=None, nan_from=None
                 )
             if state.global_step == nan_from:
                 model.lm_head.weight.data[0] = torch.nan
+            if state.global_step == signal_at:  # what Trainer's handler of SIGTERM does, three seconds later
+                jit = next(each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager"))
+                jit.jit_manager.is_checkpoint_requested = True
 
     model, data = language_model()
+    if adapters:
+        import peft
+
+        config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        model = peft.get_peft_model(model, config, adapter_name=adapters[0])
+        for name in adapters[1:]:
+            model.add_adapter(name, config)
     settings = {
         "max_steps": STEPS,
         "save_steps": 2,
@@ -114,6 +128,7 @@ def lightning_module():
             self.layers = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
 
         def training_step(self, batch):
+            self.log("val/loss", 1.0)
             return (self.layers(batch) - batch.sum(1, keepdim=True)).square().mean()
 
         def configure_optimizers(self):
@@ -122,9 +137,10 @@ def lightning_module():
     return Regression
 
 
-def lightning_job(rank, size, directory, killed_in=None):
+def lightning_job(rank, size, directory, killed_in=None, nan_from=None, slurm_signal_at=None, sharded=False, **saving):
     import lightning
     from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+    from torch.distributed.fsdp import fully_shard
 
     from ckptkit.integrations.lightning import AtomicCheckpointIO, last_good
     from ckptkit.storage import system
@@ -133,12 +149,29 @@ def lightning_job(rank, size, directory, killed_in=None):
         def on_train_batch_end(self, trainer, *arguments):
             if trainer.global_step == killed_in:
                 system.write_at = lambda fd, data, offset: _die(os.pwrite(fd, data[:999], offset))
+            if trainer.global_step == nan_from:
+                model.layers[0].weight.data[0] = torch.nan
+            if trainer.global_step == slurm_signal_at:
+                signal.raise_signal(signal.SIGUSR1)
+                _die()
 
+    if slurm_signal_at:
+        os.environ.update(SLURM)
+        lightning.pytorch.trainer.connectors.signal_connector.call = lambda *arguments, **options: 0  # scontrol
     torch.manual_seed(0)
     model, data = lightning_module()(), torch.utils.data.DataLoader(torch.randn(4 * size, 4), 2)
-    saver = ModelCheckpoint(directory, monitor="step", mode="max", save_top_k=3, enable_version_counter=False)
+    saver = ModelCheckpoint(directory, monitor="step", mode="max", save_top_k=3, enable_version_counter=False, **saving)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     parallel = {"devices": size, "strategy": "ddp" if size > 1 else "auto"}
-    options = {"plugins": [AtomicCheckpointIO()], "callbacks": [Saboteur(), saver], **quiet, **parallel}
+    if sharded:
+        parallel["strategy"] = lightning.pytorch.strategies.ModelParallelStrategy(size, 1)
+        type(model).configure_model = lambda self: fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+    options = {
+        "default_root_dir": os.path.dirname(directory),
+        "plugins": [AtomicCheckpointIO()],
+        "callbacks": [Saboteur(), saver],
+        **quiet,
+        **parallel,
+    }
     lightning.Trainer(max_epochs=STEPS // 2, **options).fit(model, data, ckpt_path=(start := last_good(directory)))
     return start, model

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer and Lightning: killed in a save, damaged, and resumed."""
 
+import json
 import os
 import re
 import shutil
@@ -19,10 +20,11 @@ from tests.support import command, flip_bit, problems, run_python
 
 def import_frameworks():
     import lightning
+    import peft
     import transformers
 
     os.environ.update(NO_NAME_LOOKUPS)
-    return transformers.Trainer, transformers.GPT2LMHeadModel, lightning.Trainer
+    return transformers.Trainer, transformers.GPT2LMHeadModel, lightning.Trainer, peft.LoraConfig
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +133,94 @@ def test_lightning_is_killed_in_a_save_is_damaged_and_resumes(launch, tmp_path, 
         os.truncate(run / name, 0)
     with pytest.raises(CorruptCheckpointError, match="no intact checkpoint"):
         lightning.last_good(run)
+
+
+def test_a_kill_in_trainers_first_save_leaves_a_first_run(launch, run):
+    job = partial(trainer_job, max_steps=4)
+    assert launch(job, 1, run, 2) is None
+    start, warnings, _ = launch(job, 1, run)
+    assert start is None and "first save" in warnings[0] and ckptkit.verify(run).ok
+    shutil.rmtree(run / "checkpoint-2")
+    os.remove(run / "checkpoint-4/trainer_state.json")
+    with pytest.raises(CorruptCheckpointError, match="no intact checkpoint"):
+        transformers.last_good(run)
+
+
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_guard_seals_a_folder_anew_that_trainer_writes_over_at_a_signal(launch, run, size):
+    launch(partial(trainer_job, guard={}, enable_jit_checkpoint=True, save_total_limit=1, signal_at=2), size, run)
+    assert [(item.step, item.status, item.note) for item in ckptkit.verify(run).items] == [(2, "ok", "sealed")]
+
+
+def test_the_guard_notes_nan_in_trainers_save_at_a_signal(launch, run):
+    launch(partial(trainer_job, guard={}, enable_jit_checkpoint=True, save_steps=3, signal_at=4, nan_from=4), 1, run)
+    assert [(item.step, item.note) for item in ckptkit.verify(run).items] == [(3, "sealed"), (4, "sealed, has NaN")]
+
+
+def test_nan_and_lost_adapters_in_folders_that_were_never_sealed(launch, run, tmp_path):
+    launch(partial(trainer_job, nan_from=3, max_steps=6), 1, run)
+    assert [item.can_resume for item in ckptkit.verify(run).items] == [True, False, False]
+    with pytest.warns(CheckpointWarning, match="has NaN"):
+        assert transformers.last_good(run) == str(run / "checkpoint-2")
+
+    launch(partial(trainer_job, adapters=["policy", "ref"], max_steps=8), 1, run := tmp_path / "adapters")
+    assert ckptkit.verify(run).ok
+    os.remove(run / "checkpoint-8/policy/adapter_model.safetensors")
+    shutil.rmtree(run / "checkpoint-6/ref")
+    os.remove(run / "checkpoint-4/ref/adapter_config.json")
+    lost = ["ref/adapter_config.json", "ref", "policy/adapter_model.safetensors"]
+    assert [problem.partition(":")[0] for problem in problems(run)] == lost
+    with pytest.warns(CheckpointWarning, match="damaged"):
+        assert transformers.last_good(run) == str(run / "checkpoint-2")
+    shutil.copytree(run / "checkpoint-8", saved := tmp_path / "saved", ignore=shutil.ignore_patterns("*.pt*", "train*"))
+    assert problems(saved) == ["policy/adapter_model.safetensors: this adapter's weights are missing"]
+
+
+def test_an_edit_of_a_sealed_text_file_is_named(launch, run):
+    launch(partial(trainer_job, guard={}, max_steps=2), 1, run)
+    text = (path := run / "checkpoint-2/trainer_state.json").read_text()
+    path.write_text(text, "utf-8-sig")
+    assert "Unexpected UTF-8 BOM" in problems(run)[0]
+    for edited in (text.replace('"save_steps": 2', '"save_steps": 4'), json.dumps(json.loads(text))):
+        path.write_text(edited)
+        assert f"seal --force {path.parent}" in problems(run)[0]
+    assert command("seal", "--force", path.parent)[0] == 0 and transformers.last_good(run) == str(path.parent)
+
+
+def test_lightnings_sharded_folders(launch, run):
+    job = partial(lightning_job, sharded=True)
+    expected = launch(job, 1, run)[2]
+    assert names_in(run) == ["epoch=2-step=6.ckpt", "epoch=3-step=8.ckpt", "epoch=4-step=10.ckpt"]
+    os.remove(run / "epoch=4-step=10.ckpt/meta.pt")
+    flip_bit(run / "epoch=3-step=8.ckpt/__0_0.distcp", 70)
+    report = ckptkit.verify(run)
+    assert [item.status for item in report.items] == ["ok", "damaged", "damaged"] and report.resume_from.step == 6
+    shutil.copytree(run / "epoch=4-step=10.ckpt", run.parent / "first/epoch=0-step=2.ckpt")
+    with pytest.warns(CheckpointWarning, match="first save"):
+        assert lightning.last_good(run.parent / "first") is None
+    start, warnings, weights = launch(job, 1, run)
+    assert (start, len(warnings), weights) == ("epoch=2-step=6.ckpt", 2, expected)
+
+
+def test_lightnings_files_under_a_metrics_slash_and_with_nan(launch, run, tmp_path):
+    launch(partial(lightning_job, filename="{epoch}-{val/loss:.1f}", nan_from=9), 1, run)
+    os.rename(run, moved := tmp_path / "moved")
+    with pytest.warns(CheckpointWarning, match="epoch=4-val.* has NaN"):
+        assert lightning.last_good(moved) == str(moved / "epoch=3-val/loss=1.0.ckpt")
+    assert not ckptkit.verify(moved / "epoch=4-val/loss=1.0.ckpt").items[0].can_resume
+    with pytest.warns(CheckpointWarning, match="the folder that holds them"):
+        assert lightning.last_good(tmp_path) is None
+
+
+def test_lightnings_save_at_slurms_signal(launch, run, tmp_path, monkeypatch):
+    assert launch(partial(lightning_job, slurm_signal_at=5), 1, run) is None
+    assert lightning.last_good(run) == str(run / "epoch=1-step=4.ckpt"), "Lightning takes it only under Slurm"
+    for name, value in framework_jobs.SLURM.items():
+        monkeypatch.setenv(name, value)
+    assert lightning.last_good(run) == str(run.parent / "hpc_ckpt_1.ckpt")
+    assert lightning.last_good(run.parent / "another experiment") is None
+    launch(lightning_job, 1, run)
+    assert lightning.last_good(run) == str(run / "epoch=4-step=10.ckpt")
 
 
 def test_no_framework_is_imported_unless_its_adapter_is():

@@ -14,6 +14,7 @@ from ckptkit.foreign.weights import is_extra_state
 from ckptkit.formats import tree
 from ckptkit.formats.tree import Node
 
+_SMALL_UNLESS_STORED = ("bytes", "bytearray", "numpy.scalar", "numpy.dtype")
 _NOT_CONTENTS = ("type", "class", "about", "device", "stride", "parameter", "requires_grad", "factory", "coalesced")
 
 
@@ -99,7 +100,7 @@ def _convert(node: Node, contents: Contents) -> Any:
         return node
     if (kind := str(node["type"])) == "tensor":
         return _tensor(node["name"], contents)
-    if "value" in node or (kind in ("bytes", "bytearray", "numpy.scalar") and not any(tree.tensor_nodes(node))):
+    if "value" in node or (kind in _SMALL_UNLESS_STORED and not any(tree.tensor_nodes(node))):
         return Encoded(node)
     if "map" in node or "pairs" in node:
         pairs = node["map"].items() if "map" in node else node["pairs"]

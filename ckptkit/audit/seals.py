@@ -161,13 +161,17 @@ def _check(scope: Scope, folder: str, file: FileRecord, block_size: int) -> list
     path = scope.below(folder, file.name)
     try:
         if problem := size_problem(file, size := scope.storage.stat(path).size):
-            return [_as_edit(scope, folder, file) if size and file.name.endswith(_TEXT_ENDINGS) else problem]
+            return [
+                _as_edit(scope, folder, problem, is_resized=True)
+                if size and file.name.endswith(_TEXT_ENDINGS)
+                else problem
+            ]
         with scope.storage.open(path, once=True) as reader:
             problems = [] if scope.quick else check_blocks(CheckedFile(reader, file, block_size), scope.meter)
     except (FileNotFoundError, NotADirectoryError):
         return [Problem(file.name, "the file is missing")]
     if problems and file.name.endswith(_TEXT_ENDINGS):
-        return [_as_edit(scope, folder, file)]
+        return [_as_edit(scope, folder, problems[0], is_resized=False)]
     if problems and not problems[-1].tensors:  # a torch file's own CRCs can name the tensor
         with scope.session() as session:
             found = identify(session.place(path))
@@ -176,13 +180,15 @@ def _check(scope: Scope, folder: str, file: FileRecord, block_size: int) -> list
     return problems
 
 
-def _as_edit(scope: Scope, folder: str, file: FileRecord) -> Problem:
-    """The problem of a text file that differs from its seal. Unless it is broken JSON, a person may have edited it."""
-    if file.name.endswith(".json"):
-        try:
-            with scope.session() as session:
-                json_files.read_object(Folder(session, folder).file(file.name))
-        except FormatError as error:
-            return Problem(file.name, f"it differs from what was sealed: {error}")
-    advice = f"if it was edited on purpose, run `ckptkit seal --force {folder}`"
-    return Problem(file.name, f"it differs from what was sealed: {advice}")
+def _as_edit(scope: Scope, folder: str, problem: Problem, *, is_resized: bool) -> Problem:
+    """The problem of a text file that differs from its seal, in words that allow for a person's having edited it."""
+    cause = f"if it was edited on purpose, run `ckptkit seal --force {folder}`"
+    try:
+        with scope.session() as session:
+            if problem.file.endswith(".json"):
+                json_files.read_object(Folder(session, folder).file(problem.file))
+    except FormatError as error:
+        if not is_resized:
+            return problem  # broken JSON of the same length is no edit
+        cause = str(error)
+    return replace(problem, message=f"it differs from what was sealed: {cause}")

@@ -24,6 +24,7 @@ TRAINING_STATE = re.compile(r"(rank\d+-of-\d+-)?(optimizer|scheduler|scaler|rng_
 """The start of the path of anything that only a resume needs."""
 
 STATE_FILE, _ARGUMENTS, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
+_ADAPTER = "adapter_model.safetensors"
 _OPTIMIZER = re.compile(r"optimizer(\.pt(_[0-9_]+)?|\.bin|_0(_rank[0-9]+\.bin)?)|rank\d+-of-\d+-optimizer\.pt")
 _RANK_OPTIMIZER = re.compile(r"rank[0-9]+-of-([0-9]{1,6})-optimizer\.pt")
 _RNG = re.compile(r"rng_state_([0-9]{1,6})\.pth")
@@ -120,10 +121,10 @@ class TrainerFolder(CompositeFolder):
         problems = [
             Problem(f"{folder.name}/{ADAPTER_CONFIG}", "the file is missing, so this adapter cannot be loaded")
             for folder in self.place.subfolders
-            if "adapter_model.safetensors" in folder.entries and ADAPTER_CONFIG not in folder.entries
+            if _ADAPTER in folder.entries and ADAPTER_CONFIG not in folder.entries
         ]
         if earlier := self._neighbours.earlier:  # a first save may lack an adapter that the script added later
-            adapters = {each.name for each in earlier.subfolders if ADAPTER_CONFIG in each.entries}
+            adapters = {each.name for each in earlier.subfolders if {ADAPTER_CONFIG, _ADAPTER} & set(each.entries)}
             problems += self._neighbours.lacking(self.place, adapters.__contains__)
         return problems
 

@@ -79,7 +79,7 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
         with self._ranks.call("on_save") as call:
             has_nan = call.broadcast(any(call.gather(model is not None and _has_nan(model))))
             if args.should_save:
-                self._seal_and_prune(call, args, state, state.global_step, has_nan)
+                self._seal_and_prune(call, args, state, {state.global_step: has_nan})
             call.agree()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
@@ -88,27 +88,25 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
             return
         with self._ranks.call("on_train_end") as call:
             call.agree()  # every rank has written its files
-            left = {step for step, _ in _folders(*locate(args.output_dir))}  # a later save may have pruned one
-            for step in sorted(self._unannounced & left):
-                self._seal_and_prune(call, args, state, step, None)
+            if self._unannounced:
+                self._seal_and_prune(call, args, state, {})
             call.agree()
 
-    def _seal_and_prune(self, call: Collective, args: Any, state: Any, step: int, has_nan: bool | None) -> None:
-        """Seal the folder of a step, and prune. `has_nan` is None if the model has trained on since the save."""
+    def _seal_and_prune(self, call: Collective, args: Any, state: Any, nan_by_step: dict[int, bool]) -> None:
+        """Seal the folders of these steps and of the saves that Trainer did not announce, and then prune."""
         storage, directory = locate(args.output_dir)
-        path = storage.join(directory, f"checkpoint-{step}")
-        scope = Scope(storage, quick=True, meter=Meter(on_advance=call.progress))
-        if not eventually(call, lambda: _check(scope, path, by_seal=False).is_sound):
-            problems = _check(scope, path, by_seal=False).problems
-            raise CorruptCheckpointError(f"Trainer's save to {path} is not whole ({DamageError(*problems)})")
-        has_nan = nan_search.has_nan(scope, path) if has_nan is None else has_nan
-        seals.make_seal(scope, path, has_nan=has_nan)
-        self._versions[step] = _version_of(path)
-        self._unannounced = self._unannounced - {step}
-        if has_nan:
-            warn(f"{path} has NaN in its weights: it was sealed, and last_good will skip it")
+        scope, anchor = Scope(storage, quick=True, meter=Meter(on_advance=call.progress)), None
+        for step in sorted({*self._unannounced, *nan_by_step}):
+            path = storage.join(directory, f"checkpoint-{step}")
+            _await_whole(call, scope, path)
+            has_nan = nan_by_step[step] if step in nan_by_step else nan_search.has_nan(scope, path)
+            seals.make_seal(scope, path, has_nan=has_nan)
+            self._unannounced.discard(step)
+            self._versions[step], anchor = _version_of(path), None if has_nan else Slot(0, step)
+            if has_nan:
+                warn(f"{path} has NaN in its weights: it was sealed, and last_good will skip it")
         try:
-            self._prune(scope, directory, state, Slot(0, step) if not has_nan else None)
+            self._prune(scope, directory, state, anchor)
         except OSError as error:
             warn(f"could not prune the old checkpoints in {directory}: {error}")
 
@@ -160,6 +158,12 @@ def last_good(output_dir: PathLike) -> str | None:
             yield item
 
     return first_good(storage, directory, newest_first())
+
+
+def _await_whole(call: Collective, scope: Scope, path: str) -> None:
+    if not eventually(call, lambda: _check(scope, path, by_seal=False).is_sound):
+        problems = _check(scope, path, by_seal=False).problems
+        raise CorruptCheckpointError(f"Trainer's save to {path} is not whole ({DamageError(*problems)})")
 
 
 def _saves_at_signal(args: Any) -> bool:
