@@ -114,6 +114,17 @@ def test_instances_and_frozen_tensors(tmp_path):
         assert sorted(diff(*(tmp_path / name for name in pair))[1]) == ["model.0.bias", "progress.seen"]
 
 
+def test_a_long_list_of_numbers_is_compared_as_one_however_it_is_stored(tmp_path):
+    state = {"losses": [step / 7 for step in range(100_000)], "huge": [2**70] * 2000}
+    CheckpointManager(tmp_path / "run").save(1, state)
+    torch.save(state, tmp_path / "same.pt")
+    assert diff(tmp_path / "run", tmp_path / "same.pt") == (0, {})
+    state["losses"][5] = state["huge"][9] = 0.0
+    torch.save(state, tmp_path / "other.pt")
+    differences = diff(tmp_path / "run", tmp_path / "other.pt")[1]
+    assert sorted(differences) == ["huge.9", "losses"] and differences["losses"]["elements"] == 1
+
+
 def save_sharded(rank, directory):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

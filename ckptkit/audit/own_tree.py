@@ -9,13 +9,34 @@ from ckptkit.catalog.checked import damage_in
 from ckptkit.catalog.contents import Contents
 from ckptkit.errors import FormatError
 from ckptkit.foreign.safetensors_file import torch_dtype_name
-from ckptkit.foreign.tree import SCALARS, Encoded, Labelled, OpaqueTensor, OwnTensor, Tree, UnsavedTensor, item_size
+from ckptkit.foreign.tree import (
+    SCALARS,
+    Encoded,
+    Labelled,
+    OpaqueTensor,
+    OwnTensor,
+    PackedList,
+    Tree,
+    UnsavedTensor,
+    item_size,
+)
 from ckptkit.foreign.weights import is_extra_state
 from ckptkit.formats import tree
 from ckptkit.formats.tree import Node
 
 _SMALL_UNLESS_STORED = ("bytes", "bytearray", "numpy.scalar", "numpy.dtype")
-_NOT_CONTENTS = ("type", "class", "about", "device", "stride", "parameter", "requires_grad", "factory", "coalesced")
+_NOT_CONTENTS = (
+    "type",
+    "class",
+    "about",
+    "device",
+    "stride",
+    "parameter",
+    "requires_grad",
+    "factory",
+    "coalesced",
+    "gradients",
+)
 
 
 class _EncodedKey(str):
@@ -106,6 +127,8 @@ def _convert(node: Node, contents: Contents) -> Any:
         pairs = node["map"].items() if "map" in node else node["pairs"]
         keyed = ((key if type(key) in SCALARS else _EncodedKey(key), child) for key, child in pairs)
         return Labelled(kind, {key: _convert(child, contents) for key, child in keyed})
+    if kind == "packed":
+        return PackedList(str(node["container"]), _convert(node["items"], contents))
     if inner := next((key for key in ("of", "items") if key in node), None):
         return Labelled("tensor" if kind == "view" else kind, _convert(node[inner], contents), node.get("dtype"))
     parts = {key: _convert(child, contents) for key, child in node.items() if key not in _NOT_CONTENTS}
@@ -113,7 +136,8 @@ def _convert(node: Node, contents: Contents) -> Any:
         parts["local"] = Labelled("rank 0's shard", parts["local"])
     labels = node.get("about", node)
     label = labels.get("class") or labels.get("algorithm") or (labels.get("kind") if kind == "object" else kind)
-    return Labelled(str(label), next(iter(parts.values())) if len(parts) == 1 else parts)
+    value = next(iter(parts.values())) if len(parts) == 1 else parts
+    return Labelled(str(label), value, gradients=_convert(node.get("gradients"), contents))
 
 
 def _tensor(name: str, contents: Contents) -> OwnTensor | UnsavedTensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ Keys = tuple[str, ...]
 GENERATORS = "global random numbers"
 """The name that stands for the global generators among the entries."""
 
+_LONGEST_LISTED = 1000
 _BUILT_FROM_ONE_CONTAINER = ("Counter", "set", "frozenset", "torch.Size")
 
 
@@ -81,8 +83,14 @@ def flatten(opened_tree: tree.Tree, path: str, opened: ExitStack) -> Flat:
     def walk(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
         if isinstance(node, tree.LazyTensor):
             yield keys, Unread(torch_dtype(node), node.shape, node, read)
+        elif isinstance(node, tree.PackedList):
+            parts = (read([part])[0].tolist() if isinstance(part, tree.LazyTensor) else part for part in node.value)
+            yield from walk(list(chain.from_iterable(parts)), keys)
         elif isinstance(node, tree.Labelled):
             yield from walk(node.value, keys)
+            yield from () if node.gradients is None else walk(node.gradients, (*keys, "gradients"))
+        elif isinstance(node, list | tuple) and (numbers := _as_tensor(node)) is not None:
+            yield keys, Unread(numbers.dtype, (len(numbers),), numbers, list)
         elif isinstance(node, tree.Encoded):
             yield from walk(_decoded(node, keys), keys)
         elif isinstance(node, tree.NumpyValue):
@@ -160,6 +168,16 @@ def _decoded(encoded: tree.Encoded, keys: Keys) -> Any:
     if isinstance(value, datetime) and value.fold:
         return Text(f"{value}, the second time that the clock showed it")
     return value if isinstance(value, bool | int | float | bytes | str | torch.Size) else Text(str(value))
+
+
+def _as_tensor(items: list[Any] | tuple[Any, ...]) -> Tensor | None:
+    """A long list of floats, or of integers, as one tensor, which compares far faster. None for any other list."""
+    if len(items) <= _LONGEST_LISTED or (kinds := set(map(type, items))) not in ({float}, {int}):
+        return None
+    try:
+        return torch.from_numpy(np.array(items, np.float64 if kinds == {float} else np.int64))
+    except OverflowError:
+        return None
 
 
 def _from_numpy(node: tree.NumpyValue) -> Any:

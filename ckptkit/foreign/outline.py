@@ -76,7 +76,7 @@ def _describe(node: Any, row: Row) -> Children:
     if isinstance(node, Labelled):
         children = [("state", node.value)] if type(node.value) in SCALARS else _describe(node.value, row)
         row.type, row.dtype, row.value = node.type, node.dtype or row.dtype, None
-        return children
+        return children if node.gradients is None else [*children, ("gradients", node.gradients)]
     if isinstance(node, Encoded):
         if (value := node.node.get("value")) is None:
             row.type = node.node["type"]

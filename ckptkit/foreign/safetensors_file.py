@@ -35,7 +35,7 @@ class SafetensorsFile(FileFormat):
         tensors, metadata = self.stored_tensors(), self._header.metadata
         ties = {name: kept for name, kept in metadata.items() if name not in tensors and name != "format"}
         tensors |= {name: tensors[kept] for name, kept in ties.items() if kept in tensors}
-        return Tree(tensors, metadata=metadata, weights=tensors)
+        return Tree(tensors, weights=tensors)
 
     def open_weights(self, key: str | None, rank: int = 0, world_size: int = 1) -> SavedWeights:
         """A weights file that was copied out of a checkpoint of ckptkit's has the model's tree in its metadata."""

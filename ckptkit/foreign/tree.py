@@ -130,6 +130,13 @@ class Labelled:
     value: Any
     dtype: str | None = None
     """The dtype of a tensor that is stored as one of another dtype."""
+    gradients: Any = None
+    """The gradients that were saved with a module."""
+
+
+@dataclass
+class PackedList(Labelled):
+    """A long sequence of a checkpoint of ckptkit's. `value` has its parts: tensors of numbers, and other lists."""
 
 
 @dataclass
@@ -150,8 +157,6 @@ class Tree:
 
     root: Any
     position: EpochAndStep = field(default_factory=EpochAndStep)
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    """The notes in the header of a safetensors file."""
     weights: Any = None
     """The model's weights, where the format itself knows which part of `root` they are."""
     why_no_weights: str | None = None
