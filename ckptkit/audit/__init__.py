@@ -3,7 +3,7 @@
 from ckptkit.audit.fallback import with_backups
 from ckptkit.audit.nan_search import with_nan_noted
 from ckptkit.audit.ownership import with_its_checkpoint
-from ckptkit.audit.report import Report
+from ckptkit.audit.report import VerifyReport
 from ckptkit.audit.scope import Scope
 from ckptkit.audit.walk import Survey, verify_directory
 from ckptkit.errors import NoCheckpointError
@@ -12,10 +12,10 @@ from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import File, Folder
 from ckptkit.storage import PathLike, StorageOptions, locate
 
-__all__ = ["Item", "Report", "Scope", "verify", "verify_in"]
+__all__ = ["Item", "Scope", "VerifyReport", "verify", "verify_in"]
 
 
-def verify(path: PathLike, *, quick: bool = False, storage_options: StorageOptions = None) -> Report:
+def verify(path: PathLike, *, quick: bool = False, storage_options: StorageOptions = None) -> VerifyReport:
     """Check a file, or every checkpoint in and below a directory, whichever tool wrote it. `quick` checks sizes only.
 
     Damage is reported, not raised. A path that is missing raises FileNotFoundError, and one that
@@ -25,7 +25,7 @@ def verify(path: PathLike, *, quick: bool = False, storage_options: StorageOptio
     return verify_in(Scope(storage, quick), location)
 
 
-def verify_in(scope: Scope, path: str) -> Report:
+def verify_in(scope: Scope, path: str) -> VerifyReport:
     with scope.session() as session:
         place = with_its_checkpoint(session.place(path))
         path = place.path
@@ -35,7 +35,7 @@ def verify_in(scope: Scope, path: str) -> Report:
     # A run's own choice stands, whatever else lies in its directory.
     own = [each for each in found.choices if each and each.checkpoint and scope.storage.split(each.path)[0] == path]
     resume_from = own[0] if own else found.choices[0] if len(found.choices) == 1 else None
-    return Report(path, tuple(found.items), resume_from, scope.quick, tuple(filter(None, found.choices)))
+    return VerifyReport(path, tuple(found.items), resume_from, scope.quick, tuple(filter(None, found.choices)))
 
 
 def _verify_file(scope: Scope, file: File) -> Survey:

@@ -12,7 +12,7 @@ from ckptkit.foreign.deepspeed import DeepSpeedFolder
 from ckptkit.foreign.interface import Format, Wanted, identify
 from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import File, Folder
-from ckptkit.foreign.tree import ChunkedTensor, StoredTensor, extent, item_size, tensors_in
+from ckptkit.foreign.tree import ChunkedTensor, StridedTensor, extent, item_size, tensors_in
 from ckptkit.formats import seal
 from ckptkit.progress import Meter
 from ckptkit.storage.base import read_bytes
@@ -68,15 +68,15 @@ def _holders_of_models(place: File | Folder) -> Iterator[File | Folder]:
         yield from (part.format.place for part in found.models)
 
 
-def _stored_tensors(found: Format, key: str | None) -> Iterator[StoredTensor]:
+def _stored_tensors(found: Format, key: str | None) -> Iterator[StridedTensor]:
     for tensor in tensors_in(dict(found.open_weights(key).state)):
         if tensor.dtype in _LARGEST_NUMBER and isinstance(tensor, ChunkedTensor):
             yield from (chunk.open() for chunk in tensor.chunks)
-        elif tensor.dtype in _LARGEST_NUMBER and isinstance(tensor, StoredTensor):
+        elif tensor.dtype in _LARGEST_NUMBER and isinstance(tensor, StridedTensor):
             yield tensor
 
 
-def _tensor_has_nan(tensor: StoredTensor, meter: Meter) -> bool:
+def _tensor_has_nan(tensor: StridedTensor, meter: Meter) -> bool:
     size = extent(tensor.shape, tensor.strides) * item_size(tensor.dtype)
     if size > tensor.nbytes:
         return False  # a view with gaps, whose bytes are not all its own

@@ -20,6 +20,8 @@ from ckptkit.foreign.items import Item
 
 @dataclass(frozen=True)
 class Decision:
+    """What `ckptkit prune` will do with one checkpoint, and why."""
+
     record: Record
     action: Literal["keep", "delete", "thin"]
     reason: str
@@ -41,7 +43,7 @@ def as_only_writer(run: Run, *, trust_absence: bool) -> Iterator[None]:
 
 
 def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool) -> list[Decision]:
-    """Oldest first. Without rules, every intact checkpoint stays."""
+    """A decision for each checkpoint of a run, oldest first. Without rules, every intact checkpoint stays."""
     records = {slot: record for slot, record in run.records().items() if record.has_place}
     if not records:
         raise NoCheckpointError(f"there is no checkpoint in {run.path}")

@@ -6,7 +6,7 @@ from ckptkit.foreign.items import Item
 
 
 @dataclass(frozen=True)
-class Report:
+class VerifyReport:
     """What `verify` found at one path.
 
     In each folder, `items` are oldest first. `newest_good` has one for each run or numbered series with any.

@@ -1,4 +1,4 @@
-"""Where and how thoroughly to check."""
+"""The settings of a check of checkpoints."""
 
 from dataclasses import dataclass, field
 
@@ -10,6 +10,8 @@ from ckptkit.storage import Storage
 
 @dataclass(frozen=True)
 class Scope:
+    """The storage to check, whether sizes are enough (`quick`), and where progress goes."""
+
     storage: Storage
     quick: bool = False
     meter: Meter = field(default_factory=Meter)
@@ -19,6 +21,7 @@ class Scope:
         return foreign.session(self.storage, quick=self.quick, meter=self.meter, loading=loading)
 
     def below(self, directory: str, relative_path: str) -> str:
+        """The path that a relative path with "/" names below a directory."""
         for name in relative_path.split("/"):
             directory = self.storage.join(directory, name)
         return directory

@@ -68,7 +68,10 @@ def sealed_names(scope: Scope, folder: Folder) -> set[str]:
 
 
 def check_sealed(scope: Scope, found: FolderFormat) -> Item:
-    """The seal alone decides whether the folder is intact. Its format still says whether it can be resumed from."""
+    """Check a sealed folder.
+
+    The seal alone decides whether it is intact, and its format whether a resume can use it.
+    """
     path = found.place.path
     try:
         sealed = read_seal(scope.storage, path)

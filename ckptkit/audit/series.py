@@ -103,7 +103,7 @@ def _grouped(items: Sequence[Item]) -> tuple[dict[str, list[Item]], list[Item]]:
 
 
 def _series_of_alias(item: Item, groups: dict[str, list[Item]]) -> str | None:
-    """The series of a name such as "last.pt". It joins one only if the contents can place it there."""
+    """The pattern of the series that a name such as "last.pt" joins. None unless its contents can place it there."""
 
     def is_comparable(group: list[Item]) -> bool:
         sound = [each for each in (*group, item) if each.is_sound]
@@ -159,7 +159,7 @@ def _keys_from_names(group: Sequence[Item]) -> dict[Item, OrderKey]:
 
 
 def _is_last(item: Item) -> bool:
-    """Lightning writes last.ckpt after any other file of the same step."""
+    """Whether this is last.ckpt, which Lightning writes after any other file of the same step."""
     return _name(item).startswith("last")
 
 

@@ -27,7 +27,7 @@ _Visit = Generator["_Visit", Item | None, Item | None]
 
 @dataclass
 class Survey:
-    """What a walk has found.
+    """The items that a search has found.
 
     `choices` has the checkpoint to resume from, or None, for each run and each numbered series.
     """
@@ -59,6 +59,8 @@ def _run(visit: _Visit) -> Item | None:
 
 
 class _Walk:
+    """One search of a directory tree for checkpoints. The results collect in `found`."""
+
     def __init__(self, scope: Scope) -> None:
         self.found = Survey()
         self._scope, self._storage = scope, scope.storage

@@ -1,4 +1,4 @@
-"""`diff`. It needs torch, and imports it only when it runs."""
+"""The `diff` command. It needs torch, and imports it only when it runs."""
 
 import sys
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""`export`. It needs torch, and imports it only when it runs."""
+"""The `export` command. It needs torch, and imports it only when it runs."""
 
 import re
 from dataclasses import asdict

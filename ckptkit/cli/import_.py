@@ -1,4 +1,4 @@
-"""`import`. It needs torch, and imports it only when it runs."""
+"""The `import` command. It needs torch, and imports it only when it runs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""The `inspect` command."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`seal`."""
+"""The `seal` command."""
 
 import errno
 from typing import Any

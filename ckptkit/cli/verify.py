@@ -1,4 +1,4 @@
-"""`verify`."""
+"""The `verify` command."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Item, Report, Scope, verify_in
+from ckptkit.audit import Item, Scope, VerifyReport, verify_in
 from ckptkit.audit.fallback import ADVICE
 from ckptkit.catalog.names import parse_slot
 from ckptkit.cli import common
@@ -63,7 +63,7 @@ def verify(paths: list[str], quick: bool, strict: bool, as_json: bool, storage_o
     sys.exit(EXIT_DAMAGED if is_faulty else 0 if is_checked else EXIT_FAILED)
 
 
-def _print(report: Report, given_as: str | None) -> None:
+def _print(report: VerifyReport, given_as: str | None) -> None:
     """Print a line for each item, and the conclusion. `given_as` goes before each name, to tell several paths apart."""
 
     def name_of(item: Item) -> str:
@@ -88,7 +88,7 @@ def _print(report: Report, given_as: str | None) -> None:
         say(conclusion)
 
 
-def _without_a_choice(report: Report) -> str | None:
+def _without_a_choice(report: VerifyReport) -> str | None:
     statuses = {item.status for item in report.items}
     if "unreadable" in statuses:
         is_own = any(item.status == "unreadable" and item.kind == "ckptkit" for item in report.items)
@@ -115,7 +115,7 @@ def _details(item: Item) -> str:
     return f"{kind}, {size_text(item.checkpoint.size)}" + (", has NaN" if item.checkpoint.has_nan else "")
 
 
-def _as_json(reports: list[Report]) -> dict[str, Any]:
+def _as_json(reports: list[VerifyReport]) -> dict[str, Any]:
     def fields(item: Item) -> dict[str, Any]:
         values = {name: getattr(item, name) for name in _JSON_FIELDS}
         checkpoint = item.checkpoint and common.checkpoint_as_json(item.checkpoint)

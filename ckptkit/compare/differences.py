@@ -42,6 +42,8 @@ class Difference:
 
 @dataclass
 class Comparison:
+    """Everything that differs between two checkpoints, and notes on what could not be compared."""
+
     counts: dict[str, int] = field(default_factory=dict)
     """By entry, the number of its values and tensors."""
     differences: list[Difference] = field(default_factory=list)

@@ -58,7 +58,7 @@ class Text:
 
 @dataclass
 class Flat:
-    """One checkpoint. `leaves` has it as one process would restore it, without the global generators."""
+    """One checkpoint as leaves by key path. `leaves` has what one process would restore, but no global generators."""
 
     path: str
     leaves: dict[Keys, Any]

@@ -1,4 +1,4 @@
-"""A comparison in words."""
+"""A comparison of two checkpoints, as rows of text."""
 
 from ckptkit.compare.differences import Comparison, Difference
 
@@ -6,7 +6,7 @@ _MOST_FOR_AN_ENTRY = 12
 
 
 def summary(comparison: Comparison) -> list[tuple[str, str]]:
-    """A row for each entry."""
+    """A row for each entry of a comparison: its name, and whether and how much it differs."""
     rows = []
     for entry, found in comparison.by_entry().items():
         total = comparison.counts[entry]

@@ -14,7 +14,7 @@ from ckptkit.foreign.tree import (
     LazyTensor,
     OpaqueModule,
     PickleAddress,
-    StoredTensor,
+    StridedTensor,
     check_expansion,
     is_tensor,
     tensors_in,
@@ -74,7 +74,7 @@ class ForeignState:
 
     def _make_tensor(self, source: LazyTensor) -> Tensor:
         dtype = torch_dtype(source)
-        has_own_layout = isinstance(source, StoredTensor) and not is_row_major(source)
+        has_own_layout = isinstance(source, StridedTensor) and not is_row_major(source)
         if source.nbytes <= _LARGEST_READ_AT_ONCE or dtype not in DTYPE_NAMES or has_own_layout:
             return read_tensor(source)
         stand_in = torch.empty(1, dtype=dtype, device="cpu").expand(source.shape)

@@ -1,7 +1,7 @@
 """Other tools' checkpoints, read without torch and without running a pickle.
 
-Each format is a subclass of `Format` in a module of its own, and is listed below. Commands never ask which
-format they have: they take a place from `session`, and call `check`, `outline` or `open` on its format.
+Each format is a subclass of `Format` in a module of its own, and is listed below. ckptkit's own is in
+`audit/own_format.py`. Commands never ask which format they have: they go through `audit/opening.py`.
 """
 
 from ckptkit.foreign.accelerate import AccelerateFolder

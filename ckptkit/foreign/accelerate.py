@@ -36,7 +36,7 @@ class AccelerateFolder(CompositeFolder):
         return is_alike and not any("optimizer.bin" in each.entries for side in folder.neighbours for each in side)
 
     def position(self) -> EpochAndStep:
-        """Accelerate records no step: the one among its generators counts batches within an accumulation."""
+        """The step of a DeepSpeed engine in the folder. Accelerate's own counts batches within an accumulation."""
         return next((self.items[engine.name].position for engine in deepspeed.engines_in(self)), EpochAndStep())
 
     def examine(self) -> Item:
@@ -87,7 +87,7 @@ class AccelerateFolder(CompositeFolder):
         ]
 
     def _missing_configurations(self, neighbours: Neighbours) -> list[Problem]:
-        """The load hooks of diffusers' scripts read each model's subfolder with from_pretrained."""
+        """The missing config.json of each model's subfolder, which diffusers' load hooks read with from_pretrained."""
 
         def has_configuration(folder: Folder, name: str) -> bool:
             return _is_saved_model(folder, name) and folder.folder(name).has_file("config.json")
@@ -115,7 +115,7 @@ def _is_saved_model(folder: Folder, name: str) -> bool:
 
 
 def _gaps(names: list[str]) -> list[Problem]:
-    """Accelerate numbers its models, optimizers, schedulers and custom objects, so none may be skipped."""
+    """A problem for each gap in the numbers of Accelerate's models, optimizers, schedulers and custom objects."""
     problems = []
     for stem, number, ending in (match.groups() for match in map(_NUMBERED.fullmatch, names) if match):
         previous = int(number) - 1

@@ -15,7 +15,7 @@ from ckptkit.foreign.interface import FolderFormat
 from ckptkit.foreign.items import Item, ItemKind, combined
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.torch_zip import ZipTorchFile
-from ckptkit.foreign.tree import Chunk, ChunkedTensor, Opaque, StoredTensor, Tree, item_size
+from ckptkit.foreign.tree import Chunk, ChunkedTensor, Opaque, StridedTensor, Tree, item_size
 from ckptkit.formats.bounded_json import LimitError
 from ckptkit.formats.shards import Box
 from ckptkit.storage.base import read_bytes
@@ -200,12 +200,12 @@ class DcpFolder(FolderFormat):
             ],
         )
 
-    def _open_chunk(self, entry: DcpItem, box: Box) -> StoredTensor:
+    def _open_chunk(self, entry: DcpItem, box: Box) -> StridedTensor:
         where = entry.ranges[box]
         if where.is_transformed or self._whole_file(where.file).opening[8:9] == b"{":
             raise UnsupportedStateError(f"{where.file} in {self.place.path} {_NOT_TORCHS}, which ckptkit does not read")
         tensor = self._open_item(where)
-        if not isinstance(tensor, StoredTensor):
+        if not isinstance(tensor, StridedTensor):
             raise UnsupportedStateError(f"{where.item} in {self.place.path} is quantized or otherwise no plain tensor")
         if (tensor.dtype, tensor.shape) != (entry.dtype, box.size):
             raise DamageError(

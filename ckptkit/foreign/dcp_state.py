@@ -53,7 +53,7 @@ def as_live_state(root: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _unwrapped(root: dict[Any, Any]) -> dict[Any, Any]:
-    """torch's tutorial keeps the model and the optimizer in one object, under a key such as "app"."""
+    """The state without a single wrapper such as "app", in which torch's tutorial keeps the model and the optimizer."""
 
     def has_model(node: Any) -> bool:
         return isinstance(node, dict) and any(isinstance(node.get(key), dict) for key in USUAL_KEYS)
@@ -65,7 +65,7 @@ def _unwrapped(root: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _loose_weights(state: dict[Any, Any]) -> dict[Any, Any]:
-    """torchtitan saves the model's tensors at the top level, beside the entries for the optimizer and the rest."""
+    """The model's tensors, if they lie at the top level beside the other entries, as torchtitan saves them."""
     if any(key in state for key in USUAL_KEYS):
         return {}
     tensors = {key: value for key, value in state.items() if isinstance(value, LazyTensor)}

@@ -42,7 +42,7 @@ class _Engine(NamedTuple):
 
 
 class DeepSpeedFolder(CompositeFolder):
-    """The folder of one tag."""
+    """The folder of one tag of DeepSpeed's, such as global_step500."""
 
     can_be_part = True
 

@@ -51,7 +51,7 @@ class Format(ABC):
 
     @property
     def is_checkpoint(self) -> bool:
-        """Whether this is one checkpoint.
+        """Whether the file or folder is one checkpoint.
 
         False for an unrelated file, and for a folder that merely may have checkpoints in it.
         """
@@ -133,6 +133,8 @@ class Format(ABC):
 
 
 class FileFormat(Format):
+    """A format whose checkpoint is one file."""
+
     place: File
 
     def __init__(self, file: File) -> None:
@@ -150,6 +152,8 @@ class FileFormat(Format):
 
 
 class FolderFormat(Format):
+    """A format whose checkpoint is a folder."""
+
     place: Folder
     can_be_part = False
     is_searched_when_named: ClassVar[bool] = False

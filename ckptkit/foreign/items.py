@@ -38,10 +38,10 @@ class Item:
     """False if it is known to hold only weights, to lack other state that a resume needs, or to have NaN."""
     epoch: int | None = None
     lacks_state: bool = False
-    """It is known to lack training state that a resume needs, as when it holds only weights."""
+    """The checkpoint is known to lack training state that a resume needs, as when it holds only weights."""
     has_nan: bool = False
     is_current: bool = False
-    """Its tool's own pointer, such as DeepSpeed's `latest`, names this one."""
+    """The tool's own pointer, such as DeepSpeed's `latest`, names this checkpoint."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "can_resume", not (self.lacks_state or self.has_nan))

@@ -17,7 +17,7 @@ from ckptkit.foreign.tree import (
     OpaqueName,
     OpaqueTensor,
     PickleAddress,
-    StoredTensor,
+    StridedTensor,
     TreeKeys,
     item_size,
 )
@@ -135,7 +135,7 @@ class TreeMaker:
         reader = self._open_storage(storage) if tensor.is_plain else None
         if reader is None:
             return OpaqueTensor("tensor", origin=PickleAddress(self._file, keys), dtype=dtype, shape=shape)
-        return StoredTensor(
+        return StridedTensor(
             name="/".join(str(key)[:_LONGEST_NAME] for key in keys),
             dtype=dtype,
             shape=shape,

@@ -58,10 +58,7 @@ class OddKey:
 
 
 class PickleNode:
-    """An object. `kind` is PERSISTENT, or the name of what was called with `arguments` to make it.
-
-    It was then given `items` if it is like a dict, `elements` if it is like a list, and its `state`.
-    """
+    """An object that a pickle would build. `kind` is PERSISTENT, or the name of what is called with `arguments`."""
 
     __slots__ = ("arguments", "elements", "items", "kind", "state")
 

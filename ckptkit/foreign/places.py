@@ -97,7 +97,7 @@ class File(FileOrFolder):
 
     @cached_property
     def opening(self) -> bytes:
-        """The first few thousand bytes."""
+        """The file's first few thousand bytes."""
         return read_bytes(self.reader, 0, _OPENING_SIZE)
 
 
@@ -152,7 +152,7 @@ class Folder(FileOrFolder):
 
     @cached_property
     def neighbours(self) -> tuple[list["Folder"], list["Folder"]]:
-        """The few earlier and the few later folders of the same numbered series, each list with the nearest first."""
+        """The few earlier and the few later folders of this one's numbered series, each list with the nearest first."""
         if not naming.is_numbered_checkpoint(self.name) or self.parent.path == self.path:
             return [], []
         try:

@@ -32,7 +32,7 @@ class PlainFolder(CompositeFolder):
 
     @cached_property
     def is_checkpoint(self) -> bool:
-        """A numbered folder is one checkpoint, unless it is a run with numbered checkpoints of its own in it."""
+        """Whether the folder is one checkpoint: it is numbered, and is no run with numbered checkpoints in it."""
         if self.place.detection_error:
             return True  # so that its check reports the error
         if not naming.is_numbered_checkpoint(self.place.name):

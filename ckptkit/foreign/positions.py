@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptkit.foreign import numpy_values
 from ckptkit.foreign.naming import EpochAndStep
-from ckptkit.foreign.tree import ChunkedTensor, NumpyValue, StoredTensor, children_of
+from ckptkit.foreign.tree import ChunkedTensor, NumpyValue, StridedTensor, children_of
 from ckptkit.storage.base import read_bytes
 
 # In order of preference.
@@ -43,7 +43,7 @@ def position_in(entries: Mapping[Any, Any]) -> EpochAndStep:
 def _as_count(value: Any) -> int | None:
     if isinstance(value, ChunkedTensor) and len(value.chunks) == 1 and value.nbytes <= 8:
         value = value.chunks[0].open()
-    if isinstance(value, StoredTensor) and value.shape in ((), (1,)) and value.dtype in ("int32", "int64"):
+    if isinstance(value, StridedTensor) and value.shape in ((), (1,)) and value.dtype in ("int32", "int64"):
         value = int.from_bytes(read_bytes(value.reader, value.start, value.nbytes), "little", signed=True)
     if isinstance(value, NumpyValue):
         value = numpy_values.as_number(value)

@@ -7,7 +7,7 @@ from ckptkit.foreign.interface import FileFormat
 from ckptkit.foreign.items import Item, ItemKind
 from ckptkit.foreign.outline import Row, outline_tree
 from ckptkit.foreign.places import File
-from ckptkit.foreign.tree import StoredTensor, Tree, row_major_strides
+from ckptkit.foreign.tree import StridedTensor, Tree, row_major_strides
 from ckptkit.foreign.weights import SavedWeights
 from ckptkit.formats import safetensors
 from ckptkit.formats.safetensors import Span
@@ -49,7 +49,7 @@ class SafetensorsFile(FileFormat):
         notes.pop(f"{safetensors.METADATA_KEY}.{WEIGHTS_TREE_KEY}", None)
         return outline_tree(self.stored_tensors() | notes)
 
-    def stored_tensors(self) -> dict[str, StoredTensor]:
+    def stored_tensors(self) -> dict[str, StridedTensor]:
         """The tensors by the names under which they are stored, without their tied names."""
         return {span.name: self._as_tensor(span) for span in self._header.spans}
 
@@ -57,11 +57,11 @@ class SafetensorsFile(FileFormat):
     def _header(self) -> safetensors.Header:
         return safetensors.read_header(self.place.reader)
 
-    def _as_tensor(self, span: Span) -> StoredTensor:
+    def _as_tensor(self, span: Span) -> StridedTensor:
         dtype, shape = torch_dtype_name(span.dtype), span.shape
         if span.dtype == "F4" and shape and shape[-1] % 2 == 0:  # torch has a dtype for pairs of these only
             dtype, shape = "float4_e2m1fn_x2", (*shape[:-1], shape[-1] // 2)
-        return StoredTensor(
+        return StridedTensor(
             name=span.name,
             dtype=dtype,
             shape=shape,

@@ -73,7 +73,7 @@ class LegacyTorchFile(TorchFile):
         return starts
 
     def _may_end_within_the_limit(self, start: int) -> bool:
-        """Nothing records the pickle's size, but a search for its last byte and the next pickle's first is quick."""
+        """Whether the pickle may end within the limit, by a quick search for its last byte and the next one's first."""
         reader, protocol = self.place.reader, self.place.opening[:2]
         if reader.size - start <= pickles.MAX_SIZE or not protocol.startswith(b"\x80"):
             return True

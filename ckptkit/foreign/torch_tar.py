@@ -34,7 +34,7 @@ class TarTorchFile(TorchFile):
         return "torch's tar format has no checksums"
 
     def torch_reader(self) -> None:
-        """torch.load reads this format only from a file of the operating system's, and never safely."""
+        """None, since torch.load reads this format only from a file of the operating system's, and never safely."""
 
     def read_pickle(self) -> pickles.Trace:
         return pickles.trace_whole(self._member("pickle"))

@@ -15,7 +15,7 @@ from ckptkit.foreign.pickled_tree import missing_storage
 from ckptkit.foreign.places import File
 from ckptkit.foreign.torch_file import TorchFile
 from ckptkit.foreign.torch_pickle import PickledStorage
-from ckptkit.foreign.tree import Opaque, StoredTensor, Tree, tensors_in
+from ckptkit.foreign.tree import Opaque, StridedTensor, Tree, tensors_in
 from ckptkit.foreign.zip_archive import NoIndexError, ZipRecord
 from ckptkit.formats.bounded_json import LimitError
 from ckptkit.progress import Meter, size_text
@@ -150,7 +150,7 @@ class ZipTorchFile(TorchFile):
         return record is not None and read_bytes(zip_contents.open_record(self.place.reader, record), 0, 9) == b"big"
 
     def _check_storages(self) -> None:
-        """An exception in the middle of torch.save leaves a valid archive that lacks the later tensors."""
+        """Raise if the archive lacks a tensor's record, as after an exception in the middle of torch.save."""
         try:
             storages = torch_pickle.storages_in(self.trace)
         except LimitError:
@@ -160,7 +160,7 @@ class ZipTorchFile(TorchFile):
                 raise missing_storage(storage)
 
     def _may_lack_storages(self) -> bool:
-        """A quick test that spares `ckptkit.load` the pickle: keys count from 0, so look for the next one."""
+        """Whether a storage may be missing, without following the pickle: keys count from 0, so look for the next."""
         keys = {name.removeprefix("data/") for name in self._records if name.startswith("data/")}
         pickled = zip_contents.open_record(self.place.reader, self._records[_PICKLE])
         if keys != set(map(str, range(len(keys)))) or pickled.size > pickles.MAX_SIZE:
@@ -174,7 +174,7 @@ class ZipTorchFile(TorchFile):
         if _PICKLE in self._records and self._records[_PICKLE] not in damaged:
             with suppress(FormatError):
                 for tensor in tensors_in(self.open().root):
-                    if isinstance(tensor, StoredTensor) and tensor.name:
+                    if isinstance(tensor, StridedTensor) and tensor.name:
                         names_by_reader.setdefault(tensor.reader, []).append(tensor.name)
         named = {each: names_by_reader.get(self._storages[each], []) for each in damaged if each in self._storages}
         tensors = [name for names in named.values() for name in reversed(names)]
@@ -185,7 +185,7 @@ class ZipTorchFile(TorchFile):
         return problems
 
     def _why_no_index(self) -> str:
-        """The pickle at the start says how large each tensor is, and so about how long the file should be."""
+        """Why the archive has no index. The pickle at its start tells about how long the file should be."""
         reader = self.place.reader
         name, start = zip_archive.first_record(reader)
         try:
@@ -209,5 +209,5 @@ class ChecksumError(DamageError):
 
 
 def _without_top_folder(name: str) -> str:
-    """torch puts all records into one folder, which it names after the file. Early torch.export did not."""
+    """A record's name without the one folder that torch puts all records in. Early torch.export had none."""
     return name.partition("/")[2] or name

@@ -76,7 +76,7 @@ class TrainerFolder(CompositeFolder):
 
     @cached_property
     def _is_weights_only(self) -> bool:
-        """Whether it was saved with save_only_model. Without the arguments, a finished save with no state was."""
+        """Whether Trainer saved with save_only_model. Without its arguments, a finished save with no state counts."""
         looks_like_it = self.position().step is not None and not any(map(TRAINING_STATE.fullmatch, self.place.entries))
         return self._arguments.get("save_only_model", looks_like_it) is True
 
@@ -162,7 +162,10 @@ class TrainerFolder(CompositeFolder):
         return [Problem(name, "the file is missing, so its random numbers would not go on") for name in absent]
 
     def _missing_scaler(self) -> list[Problem]:
-        """Whether fp16 comes with a gradient scaler depends on the hardware, which only the other saves show."""
+        """A problem if the gradient scaler is missing.
+
+        Only the other saves show whether fp16 has one on this hardware.
+        """
         return self._neighbours.lacking(self.place, "scaler.pt".__eq__) if self._arguments.get("fp16") is True else []
 
     @cached_property
@@ -171,7 +174,7 @@ class TrainerFolder(CompositeFolder):
 
 
 def _has_own_files(folder: Folder) -> bool:
-    """Trainer's output directory has the state and the arguments too, and is no checkpoint."""
+    """Whether a folder is a checkpoint of Trainer's, unlike its output directory, which has the same state file."""
     names = folder.entries
     is_trainers = STATE_FILE in names or _ARGUMENTS in names
     return is_trainers and bool(FOLDER.fullmatch(folder.name) or any(map(TRAINING_STATE.fullmatch, names)))

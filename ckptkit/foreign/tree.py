@@ -49,7 +49,7 @@ class LazyTensor:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class StoredTensor(LazyTensor):
+class StridedTensor(LazyTensor):
     """A tensor whose first element lies `start` bytes into `reader`. `strides` count elements."""
 
     reader: Reader
@@ -66,7 +66,7 @@ class Chunk(NamedTuple):
 
     box: Box
     stored_size: int
-    open: Callable[[], StoredTensor]
+    open: Callable[[], StridedTensor]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -19,7 +19,7 @@ _INFLATE_AT_ONCE = 1 << 20
 
 
 def open_record(reader: Reader, record: ZipRecord) -> Reader:
-    """torch.save never compresses, but torch.load accepts an archive that a zip tool has repacked."""
+    """A reader of a record's contents. torch.save never compresses, but torch.load accepts a repacked archive."""
     stored = SliceReader(reader, record.start, record.size)
     return _InflatingReader(stored, record.full_size) if record.is_deflated else stored
 

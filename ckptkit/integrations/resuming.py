@@ -1,4 +1,4 @@
-"""The fallback that both frameworks' `last_good` share."""
+"""Choosing the checkpoint to resume from, for the `last_good` of both Trainer and Lightning."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.foreign.tree import LazyTensor, NumpyValue, Opaque, OpaqueModule, PickleAddress, StoredTensor
+from ckptkit.foreign.tree import LazyTensor, NumpyValue, Opaque, OpaqueModule, PickleAddress, StridedTensor
 from ckptkit.storage import Reader
 from ckptkit.storage.streams import ReadStream
 from ckptkit.tensors.lazy import read_tensor
@@ -68,7 +68,7 @@ class ValueBuilder:
         return self.load(node.origin)
 
     def _tensor(self, node: LazyTensor) -> Tensor:
-        stored = node if isinstance(node, StoredTensor) else None
+        stored = node if isinstance(node, StridedTensor) else None
         if stored and stored.origin:
             try:
                 return self.load(stored.origin)  # type: ignore[no-any-return]
@@ -121,7 +121,7 @@ def _load(reader: Reader, trust: bool) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    """torch's own message advises weights_only=False, which the caller may not be able to pass."""
+    """Why torch's loader failed, without its advice of weights_only=False, which the caller may be unable to pass."""
     text = str(error)
     if isinstance(error, pickle.UnpicklingError) and "GLOBAL " in text:
         return f"{text.partition('GLOBAL ')[2].split()[0]} is not an allowed global"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckptkit.errors import FormatError, UnsupportedStateError
-from ckptkit.foreign.tree import ChunkedTensor, LazyTensor, StoredTensor, extent, item_size
+from ckptkit.foreign.tree import ChunkedTensor, LazyTensor, StridedTensor, extent, item_size
 from ckptkit.formats.bounded_json import LimitError
 from ckptkit.formats.shards import Box
 from ckptkit.storage.streams import ReadStream
@@ -27,7 +27,7 @@ def torch_dtype(tensor: LazyTensor) -> torch.dtype:
 def read_tensor(tensor: LazyTensor, box: Box | None = None) -> Tensor:
     """The tensor on the CPU, or only the part in `box`. One that is stored whole and without gaps keeps its strides."""
     box = box or Box.whole(tensor.shape)
-    if isinstance(tensor, StoredTensor):
+    if isinstance(tensor, StridedTensor):
         return _read_stored(tensor, box)
     assert isinstance(tensor, ChunkedTensor)
     return _read_chunked(tensor, box)
@@ -41,7 +41,7 @@ def check_growth(tensors: Iterable[LazyTensor]) -> None:
 
 def _stored_size(tensor: LazyTensor) -> int:
     """The bytes that the tensor takes in its files. It raises FormatError unless they hold all of it."""
-    if isinstance(tensor, StoredTensor):
+    if isinstance(tensor, StridedTensor):
         size = extent(tensor.shape, tensor.strides) * item_size(tensor.dtype)
         if size and tensor.start + size > tensor.reader.size:
             raise FormatError(f"tensor {tensor.name!r} lies outside its storage")
@@ -55,7 +55,7 @@ def _stored_size(tensor: LazyTensor) -> int:
     return min(tensor.nbytes, sum(chunk.stored_size for chunk in tensor.chunks))
 
 
-def _read_stored(tensor: StoredTensor, box: Box) -> Tensor:
+def _read_stored(tensor: StridedTensor, box: Box) -> Tensor:
     _stored_size(tensor)
     flat, stream = allocate((extent(box.size, tensor.strides),), torch_dtype(tensor)), ReadStream(tensor.reader)
     stream.seek(tensor.start + flat.itemsize * sum(map(math.prod, zip(box.offset, tensor.strides, strict=True))))
@@ -71,7 +71,7 @@ def _read_chunked(tensor: ChunkedTensor, box: Box) -> Tensor:
     check_growth([tensor])
     pieces = [(chunk.box, overlap, chunk.open()) for chunk in tensor.chunks if (overlap := chunk.box.overlap(box))]
 
-    def read(chunk_box: Box, overlap: Box, stored: StoredTensor) -> Tensor:
+    def read(chunk_box: Box, overlap: Box, stored: StridedTensor) -> Tensor:
         return _read_stored(stored, Box(tuple(each.start for each in overlap.within(chunk_box)), overlap.size))
 
     if len(pieces) == 1 and pieces[0][1] == box:

@@ -30,7 +30,7 @@ class Loaded:
     """Weights that have been read and checked. `apply` loads them into the model, if there is one."""
 
     weights: dict[str, Tensor] | None
-    """None if only a sharded model's slices were read."""
+    """The whole weights, or None if only a sharded model's slices were read."""
     warnings: list[str] = field(default_factory=list)
     apply: Callable[[], None] = lambda: None
 
@@ -54,7 +54,7 @@ class WarmStart:
             raise TypeError(f"the prefixes of rename and the patterns of skip must be text, not {odd[0]!r}")
         self.loads = model is not None
         self._base_keys: set[str] = set()
-        """Those that an adapter's file rightly lacks."""
+        """The base model's keys, which an adapter's file rightly lacks."""
         is_module = isinstance(model, nn.Module)
         self._keeps_average = is_module and "averages" in about_module(model)
         parameters = Unwrapped(model).parameters() if is_module else ()
@@ -68,7 +68,10 @@ class WarmStart:
 
     @cached_property
     def model_keys(self) -> set[str]:
-        """Asked for only when it matters, since the state_dict() of a sharded module may involve every rank."""
+        """The model's unwrapped keys.
+
+        They are found late, since a sharded module's state_dict() may involve every rank.
+        """
         keys = () if self._model is None else self._model.state_dict()
         names = Unwrapped(self._model) if isinstance(self._model, nn.Module) else None
         return {names.key(key) if names else str(key) for key in keys}
@@ -104,7 +107,7 @@ class WarmStart:
         return {key: value for key, value in renamed.items() if not self._is_skipped(key)}
 
     def plan(self, saved: Any, decoder: Decoder, path: str) -> Plan:
-        """How the model takes `saved`. It raises unless that fits."""
+        """The plan by which the model takes `saved`. It raises StateMismatchError unless that fits."""
         name, plan = self.entry or "model", Plan(self._strict, trusts_hooks=True, is_skipped=self._is_skipped)
         match(plan, {name: self._model}, {name: saved}, decoder, name)
         plan.check(path, _ADVICE, _ADVICE_ON_SHAPES)
@@ -117,7 +120,7 @@ class WarmStart:
         return plan
 
     def finish(self, plan: Plan, path: str) -> list[str]:
-        """The checks that need the tensors' values. It gives the plan's warnings."""
+        """Make the checks of a plan that need the tensors' values, and return its warnings."""
         plan.compare_values()
         plan.check(path, _ADVICE)
         return plan.warnings(path, conversions=False)
