@@ -135,6 +135,8 @@ def save_sharded(rank, directory):
         CheckpointManager(directory / name).save(
             1, {"model": model, "seen": rank * ord(name), "x": torch.ones(2) * rank * ord(name)}
         )
+        shared = {"model": {"w": torch.ones(2) * ord(name)}, "losses": [float(ord(name))] * 2000}
+        CheckpointManager(directory / f"shared-{name}").save(1, shared)
 
 
 def test_sharding_makes_no_difference_and_a_later_ranks_values_do(tmp_path):
@@ -142,6 +144,8 @@ def test_sharding_makes_no_difference_and_a_later_ranks_values_do(tmp_path):
     CheckpointManager(tmp_path / "whole").save(1, {"model": make_model()})
     assert diff(tmp_path / "sharded", tmp_path / "whole") == (0, {})
     assert {name: each["rank"] for name, each in diff(tmp_path / "a", tmp_path / "b")[1].items()} == {"seen": 1, "x": 1}
+    once = json.loads(command("diff", tmp_path / "shared-a", tmp_path / "shared-b", "--json")[1])["differences"]
+    assert [each["rank"] for each in once] == [0, 0], "what the ranks share is compared once"
 
 
 def test_what_cannot_be_told_exits_with_2(run, tmp_path):

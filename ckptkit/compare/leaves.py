@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ckptkit.audit import own_tree
 from ckptkit.catalog import names
@@ -34,11 +35,13 @@ _BUILT_FROM_ONE_CONTAINER = ("Counter", "set", "frozenset", "torch.Size")
 
 @dataclass(frozen=True)
 class Unread:
-    """A tensor that has not been read. `read` takes the `source` of any number of those that have the same one."""
+    """A tensor that has not been read. `read` takes a list of the `source` of tensors that share this `read`."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    source: Any
+    identity: object
+    """Equal for the same stored values in one checkpoint, whichever rank sees them."""
+    source: Any = field(compare=False)
     read: ReadTensors = field(compare=False)
 
     @property
@@ -82,7 +85,7 @@ def flatten(opened_tree: tree.Tree, path: str, opened: ExitStack) -> Flat:
 
     def walk(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
         if isinstance(node, tree.LazyTensor):
-            yield keys, Unread(torch_dtype(node), node.shape, node, read)
+            yield keys, Unread(torch_dtype(node), node.shape, node.identity, node, read)
         elif isinstance(node, tree.PackedList):
             parts = (read([part])[0].tolist() if isinstance(part, tree.LazyTensor) else part for part in node.value)
             yield from walk(list(chain.from_iterable(parts)), keys)
@@ -90,7 +93,7 @@ def flatten(opened_tree: tree.Tree, path: str, opened: ExitStack) -> Flat:
             yield from walk(node.value, keys)
             yield from () if node.gradients is None else walk(node.gradients, (*keys, "gradients"))
         elif isinstance(node, list | tuple) and (numbers := _as_tensor(node)) is not None:
-            yield keys, Unread(numbers.dtype, (len(numbers),), numbers, list)
+            yield keys, Unread(numbers.dtype, (len(numbers),), node, numbers, list)
         elif isinstance(node, tree.Encoded):
             yield from walk(_decoded(node, keys), keys)
         elif isinstance(node, tree.NumpyValue):
@@ -185,4 +188,4 @@ def _from_numpy(node: tree.NumpyValue) -> Any:
         return number
     array = np.frombuffer(node.data, node.dtype).reshape(node.shape, order="F" if node.is_fortran else "C")
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-    return Unread(tensor.dtype, node.shape, tensor, list)
+    return Unread(tensor.dtype, node.shape, node, tensor, list)
