@@ -1,7 +1,7 @@
 """A safetensors file."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ckptkit.foreign.interface import FileFormat
 from ckptkit.foreign.items import Item, ItemKind
@@ -73,6 +73,7 @@ class SafetensorsFile(FileFormat):
         )
 
 
+@lru_cache
 def torch_dtype_name(name: str) -> str:
     """A dtype of safetensors as torch spells it: "BF16" is "bfloat16"."""
     letters = name.partition("_")[0].rstrip("0123456789")
