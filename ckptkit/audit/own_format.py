@@ -102,8 +102,8 @@ class OwnFolder(FolderFormat):
             raise NoCheckpointError(f"{record.path} has no weights under {key!r} (it has some under: {there_are})")
         if name in manifest.per_rank and name not in contents.merged and manifest.world_size > 1 and not has_own:
             warnings.append(
-                f"step {manifest.step} was saved on {manifest.world_size} ranks, and {name} differed between ranks: "
-                "these are rank 0's"
+                f"step {manifest.step} was saved on {manifest.world_size} ranks and is read on 1: "
+                f"state[{name!r}] differed between ranks, and these are rank 0's values"
             )
         state = dict(own_tree.flat_state(node, contents))
         return SavedWeights(record.path, state, node, contents, is_rank_specific, warnings)
