@@ -114,6 +114,17 @@ def test_instances_and_frozen_tensors(tmp_path):
         assert sorted(diff(*(tmp_path / name for name in pair))[1]) == ["model.0.bias", "progress.seen"]
 
 
+def test_a_long_list_of_numbers_is_compared_as_one_however_it_is_stored(tmp_path):
+    state = {"losses": [step / 7 for step in range(100_000)], "huge": [2**70] * 2000}
+    CheckpointManager(tmp_path / "run").save(1, state)
+    torch.save(state, tmp_path / "same.pt")
+    assert diff(tmp_path / "run", tmp_path / "same.pt") == (0, {})
+    state["losses"][5] = state["huge"][9] = 0.0
+    torch.save(state, tmp_path / "other.pt")
+    differences = diff(tmp_path / "run", tmp_path / "other.pt")[1]
+    assert sorted(differences) == ["huge.9", "losses"] and differences["losses"]["elements"] == 1
+
+
 def save_sharded(rank, directory):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -124,6 +135,8 @@ def save_sharded(rank, directory):
         CheckpointManager(directory / name).save(
             1, {"model": model, "seen": rank * ord(name), "x": torch.ones(2) * rank * ord(name)}
         )
+        shared = {"model": {"w": torch.ones(2) * ord(name)}, "losses": [float(ord(name))] * 2000}
+        CheckpointManager(directory / f"shared-{name}").save(1, shared)
 
 
 def test_sharding_makes_no_difference_and_a_later_ranks_values_do(tmp_path):
@@ -131,6 +144,8 @@ def test_sharding_makes_no_difference_and_a_later_ranks_values_do(tmp_path):
     CheckpointManager(tmp_path / "whole").save(1, {"model": make_model()})
     assert diff(tmp_path / "sharded", tmp_path / "whole") == (0, {})
     assert {name: each["rank"] for name, each in diff(tmp_path / "a", tmp_path / "b")[1].items()} == {"seen": 1, "x": 1}
+    once = json.loads(command("diff", tmp_path / "shared-a", tmp_path / "shared-b", "--json")[1])["differences"]
+    assert [each["rank"] for each in once] == [0, 0], "what the ranks share is compared once"
 
 
 def test_what_cannot_be_told_exits_with_2(run, tmp_path):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ckptkit.audit.checkpoints import verify_checkpoint
-from ckptkit.audit.report import Item
 from ckptkit.audit.scope import Scope
 from ckptkit.catalog import names, pruning, retention, shared_copy
 from ckptkit.catalog.names import Slot
@@ -16,10 +15,13 @@ from ckptkit.catalog.records import Checkpoint, Committed, DanglingLinkError, Re
 from ckptkit.catalog.rules import Rule, describe
 from ckptkit.catalog.run import Run
 from ckptkit.errors import CheckpointError, DamageError, DirectoryInUseError, NoCheckpointError
+from ckptkit.foreign.items import Item
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What `ckptkit prune` will do with one checkpoint, and why."""
+
     record: Record
     action: Literal["keep", "delete", "thin"]
     reason: str
@@ -41,7 +43,7 @@ def as_only_writer(run: Run, *, trust_absence: bool) -> Iterator[None]:
 
 
 def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool) -> list[Decision]:
-    """Oldest first. Without rules, every intact checkpoint stays."""
+    """A decision for each checkpoint of a run, oldest first. Without rules, every intact checkpoint stays."""
     records = {slot: record for slot, record in run.records().items() if record.has_place}
     if not records:
         raise NoCheckpointError(f"there is no checkpoint in {run.path}")

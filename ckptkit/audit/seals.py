@@ -11,8 +11,9 @@ from ckptkit.catalog.checked import CheckedFile
 from ckptkit.catalog.records import size_problem
 from ckptkit.catalog.verification import check_blocks
 from ckptkit.errors import CheckpointError, DamageError, FormatError, Problem, warn
-from ckptkit.foreign.findings import WEIGHTS_ONLY, Finding
+from ckptkit.foreign import json_files
 from ckptkit.foreign.interface import FolderFormat, identify
+from ckptkit.foreign.items import WEIGHTS_ONLY, Item
 from ckptkit.foreign.places import File, Folder
 from ckptkit.formats import bounded_json, checksums, manifest, safetensors, seal
 from ckptkit.formats.manifest import FileRecord, NewerFormatError
@@ -22,6 +23,7 @@ from ckptkit.storage.parallel import for_each
 from ckptkit.storage.temporary import is_temporary
 
 _LEVELS_SEARCHED = 3
+_TEXT_ENDINGS = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".py")
 
 
 def make_seal(scope: Scope, path: str, *, has_nan: bool = False) -> Seal:
@@ -65,20 +67,23 @@ def sealed_names(scope: Scope, folder: Folder) -> set[str]:
         return set(folder.entries)
 
 
-def check_sealed(scope: Scope, found: FolderFormat) -> Finding:
-    """The seal alone decides whether the folder is intact. Its format still says whether it can be resumed from."""
-    path, kind = found.place.path, found.kind
+def check_sealed(scope: Scope, found: FolderFormat) -> Item:
+    """Check a sealed folder.
+
+    The seal alone decides whether it is intact, and its format whether a resume can use it.
+    """
+    path = found.place.path
     try:
         sealed = read_seal(scope.storage, path)
     except FormatError as error:
-        return Finding(path, kind, "damaged", (Problem(seal.NAME, str(error)),))
+        return found.item("damaged", (Problem(seal.NAME, str(error)),))
     except NewerFormatError as error:
-        return Finding(path, kind, "unreadable", note=str(error))
+        return found.item("unreadable", note=str(error))
     if problems := tuple(problem for file in sealed.files for problem in _check(scope, path, file, sealed.block_size)):
-        return Finding(path, kind, "damaged", problems)
+        return found.item("damaged", problems)
     with replace(scope, quick=True).session() as session:
         unsealed = identify(Folder(session, path))
-        facts = unsealed.check() if unsealed.is_checkpoint else Finding(path, kind)
+        facts = unsealed.check() if unsealed.is_checkpoint else found.item("ok")
     is_weights_only = sealed.weights_only or (facts.lacks_state and facts.is_sound)
     was_damaged = bool(facts.problems) and not is_weights_only
     notes = {WEIGHTS_ONLY: is_weights_only, "has NaN": sealed.has_nan, "but was damaged already": was_damaged}
@@ -158,15 +163,35 @@ def _describe(file: File, name: str) -> FileRecord:
 def _check(scope: Scope, folder: str, file: FileRecord, block_size: int) -> list[Problem]:
     path = scope.below(folder, file.name)
     try:
-        if problem := size_problem(file, scope.storage.stat(path).size):
-            return [problem]
+        if problem := size_problem(file, size := scope.storage.stat(path).size):
+            return [
+                _as_edit(scope, folder, problem, is_resized=True)
+                if size and file.name.endswith(_TEXT_ENDINGS)
+                else problem
+            ]
         with scope.storage.open(path, once=True) as reader:
             problems = [] if scope.quick else check_blocks(CheckedFile(reader, file, block_size), scope.meter)
     except (FileNotFoundError, NotADirectoryError):
         return [Problem(file.name, "the file is missing")]
+    if problems and file.name.endswith(_TEXT_ENDINGS):
+        return [_as_edit(scope, folder, problems[0], is_resized=False)]
     if problems and not problems[-1].tensors:  # a torch file's own CRCs can name the tensor
         with scope.session() as session:
             found = identify(session.place(path))
             named = found.check().problems if found.kind in ("torch", "lightning") else ()
         return [replace(problem, file=file.name) for problem in named] or problems
     return problems
+
+
+def _as_edit(scope: Scope, folder: str, problem: Problem, *, is_resized: bool) -> Problem:
+    """The problem of a text file that differs from its seal, in words that allow for a person's having edited it."""
+    cause = f"if it was edited on purpose, run `ckptkit seal --force {folder}`"
+    try:
+        with scope.session() as session:
+            if problem.file.endswith(".json"):
+                json_files.read_object(Folder(session, folder).file(problem.file))
+    except FormatError as error:
+        if not is_resized:
+            return problem  # broken JSON of the same length is no edit
+        cause = str(error)
+    return replace(problem, message=f"it differs from what was sealed: {cause}")

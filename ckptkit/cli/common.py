@@ -104,12 +104,6 @@ def print_table(rows: Sequence[Sequence[str]], *, status_column: int | None = No
         click.echo("  ".join(padded).rstrip())
 
 
-def refuse_choice(path: str, step: int | None, best: str | None) -> None:
-    """Raise if --step or --best was given for another tool's file or folder."""
-    if step is not None or best is not None:
-        raise ValueError(f"{path} is not a ckptkit run: --step and --best choose among a run's checkpoints")
-
-
 def checkpoint_as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     """The fields of a checkpoint, without `info`, which may hold tokens."""
     return {

@@ -1,13 +1,14 @@
 """Other tools' checkpoints, read without torch and without running a pickle.
 
-Each format is a subclass of `Format` in a module of its own, and is listed below. Commands never ask which
-format they have: they take a place from `session`, and call `check`, `outline` or `open` on its format.
+Each format is a subclass of `Format` in a module of its own, and is listed below. ckptkit's own is in
+`audit/own_format.py`. Commands never ask which format they have: they go through `audit/opening.py`.
 """
 
 from ckptkit.foreign.accelerate import AccelerateFolder
 from ckptkit.foreign.dcp import DcpFolder
 from ckptkit.foreign.deepspeed import DeepSpeedFolder, DeepSpeedSaveDirectory
 from ckptkit.foreign.hub_cache import HubCacheFolder
+from ckptkit.foreign.lightning_folder import LightningFolder
 from ckptkit.foreign.other_files import OtherFile
 from ckptkit.foreign.places import Formats, Session
 from ckptkit.foreign.plain_folder import PlainFolder
@@ -25,6 +26,7 @@ _FORMATS = Formats(
     files=(ZipTorchFile, LegacyTorchFile, SafetensorsFile, TarTorchFile, ShardIndex, OtherFile),
     folders=(
         TrainerFolder,
+        LightningFolder,
         DcpFolder,
         DeepSpeedFolder,
         AccelerateFolder,

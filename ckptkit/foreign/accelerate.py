@@ -6,8 +6,8 @@ from itertools import islice
 from ckptkit.errors import Problem
 from ckptkit.foreign import deepspeed, naming
 from ckptkit.foreign.composite import CompositeFolder
-from ckptkit.foreign.findings import MAX_MISSING_LISTED, Finding
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import MAX_MISSING_LISTED, Item
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
 from ckptkit.foreign.places import Folder
 
@@ -35,14 +35,14 @@ class AccelerateFolder(CompositeFolder):
         is_alike = has_optimizer and "config.json" not in folder.entries and not _MODEL_FILES.isdisjoint(folder.entries)
         return is_alike and not any("optimizer.bin" in each.entries for side in folder.neighbours for each in side)
 
-    def position(self) -> Position:
-        """Accelerate records no step: the one among its generators counts batches within an accumulation."""
-        return next((self.findings[engine.name].position for engine in deepspeed.engines_in(self)), Position())
+    def position(self) -> EpochAndStep:
+        """The step of a DeepSpeed engine in the folder. Accelerate's own counts batches within an accumulation."""
+        return next((self.items[engine.name].position for engine in deepspeed.engines_in(self)), EpochAndStep())
 
-    def examine(self) -> Finding:
-        engine_lacks_state = any(self.findings[engine.name].lacks_state for engine in deepspeed.engines_in(self))
-        finding = self.check_parts()
-        return finding.as_weights_only() if engine_lacks_state or not self._has_optimizer() else finding
+    def examine(self) -> Item:
+        engine_lacks_state = any(self.items[engine.name].lacks_state for engine in deepspeed.engines_in(self))
+        item = self.check_parts()
+        return item.as_weights_only() if engine_lacks_state or not self._has_optimizer() else item
 
     def missing_parts(self) -> list[Problem]:
         folder, neighbours = self.place, Neighbours.of(self.place, _has_own_files)
@@ -87,7 +87,7 @@ class AccelerateFolder(CompositeFolder):
         ]
 
     def _missing_configurations(self, neighbours: Neighbours) -> list[Problem]:
-        """The load hooks of diffusers' scripts read each model's subfolder with from_pretrained."""
+        """The missing config.json of each model's subfolder, which diffusers' load hooks read with from_pretrained."""
 
         def has_configuration(folder: Folder, name: str) -> bool:
             return _is_saved_model(folder, name) and folder.folder(name).has_file("config.json")
@@ -115,7 +115,7 @@ def _is_saved_model(folder: Folder, name: str) -> bool:
 
 
 def _gaps(names: list[str]) -> list[Problem]:
-    """Accelerate numbers its models, optimizers, schedulers and custom objects, so none may be skipped."""
+    """A problem for each gap in the numbers of Accelerate's models, optimizers, schedulers and custom objects."""
     problems = []
     for stem, number, ending in (match.groups() for match in map(_NUMBERED.fullmatch, names) if match):
         previous = int(number) - 1

@@ -1,16 +1,18 @@
-"""The checkpoint files in a folder, and the folder's contents as one finding or one tree."""
+"""The checkpoint files in a folder, and the folder's contents as one item or one tree."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ckptkit.errors import Problem
 from ckptkit.foreign import json_files, naming, sharded
-from ckptkit.foreign.findings import Finding
 from ckptkit.foreign.interface import Format, identify
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import File, Folder
 from ckptkit.foreign.sharded import ShardIndex
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Part(NamedTuple):
@@ -19,7 +21,7 @@ class Part(NamedTuple):
     name: str
     format: Format
 
-    def check(self) -> Finding:
+    def check(self) -> Item:
         """Check this part. The problems name their files from the folder that it is a part of."""
         is_file = isinstance(self.format.place, File)
         return self.format.check().with_prefix(self.name[: self.name.rfind("/") + 1] if is_file else f"{self.name}/")
@@ -34,7 +36,7 @@ def files_in(folder: Folder, skipped: Collection[str] = ()) -> Iterator[Format]:
             yield found
 
 
-def check_files_in(folder: Folder, skipped: Collection[str] = ()) -> Iterator[Finding]:
+def check_files_in(folder: Folder, skipped: Collection[str] = ()) -> Iterator[Item]:
     for found in files_in(folder, skipped):
         with suppress(FileNotFoundError):  # it was rotated away since it was listed
             yield found.check()
@@ -74,6 +76,15 @@ def layout_problems(folder: Folder, *, needs_index: bool) -> list[Problem]:
     ):
         problems += json_files.config_problems(folder)
     return problems
+
+
+def lost_adapters(folders: Iterable[Folder]) -> list[Problem]:
+    """A problem for each folder of a named peft adapter that has its configuration, but no weights."""
+    return [
+        Problem(f"{folder.name}/adapter_model.safetensors", "this adapter's weights are missing")
+        for folder in folders
+        if ADAPTER_CONFIG in folder.file_names and not any(map(naming.model_name, folder.file_names))
+    ]
 
 
 def with_prefix(prefix: str, problems: list[Problem]) -> list[Problem]:

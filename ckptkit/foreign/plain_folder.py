@@ -1,6 +1,7 @@
 """Any other folder: a numbered checkpoint of a script's own, a saved model, a pipeline, or a place with several."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
@@ -9,15 +10,16 @@ from ckptkit.catalog import names as own_names
 from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem
 from ckptkit.foreign import json_files, naming, parts
 from ckptkit.foreign.composite import CompositeFolder, several_models, usual_model
-from ckptkit.foreign.findings import Finding
 from ckptkit.foreign.interface import Format
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import Item
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
 from ckptkit.foreign.parts import Part
 from ckptkit.foreign.places import Folder
 
 _PIPELINE_INDEX = "model_index.json"
 _RESUME_FILE = re.compile(r".*(optim|scheduler).*\.(pt|pth|bin|pkl|ckpt)")
+_PEFT_CARD = re.compile(rb"^library_name: peft\b", re.MULTILINE)
 _MAX_LISTED = 100
 
 
@@ -30,7 +32,7 @@ class PlainFolder(CompositeFolder):
 
     @cached_property
     def is_checkpoint(self) -> bool:
-        """A numbered folder is one checkpoint, unless it is a run with numbered checkpoints of its own in it."""
+        """Whether the folder is one checkpoint: it is numbered, and is no run with numbered checkpoints in it."""
         if self.place.detection_error:
             return True  # so that its check reports the error
         if not naming.is_numbered_checkpoint(self.place.name):
@@ -48,23 +50,24 @@ class PlainFolder(CompositeFolder):
         """
         return self.place.detection_error is not None
 
-    def examine(self) -> Finding:
+    def examine(self) -> Item:
         if self.place.detection_error:
             raise self.place.detection_error
-        finding = self.check_parts()
-        if all(each.lacks_state for each in self.findings.values()):
-            return finding.as_weights_only()
+        item = self.check_parts()
+        if all(each.lacks_state for each in self.items.values()):
+            return item.as_weights_only()
         lacking = Neighbours.of(self.place, lambda folder: True).lacking(self.place, _RESUME_FILE.fullmatch)
-        if finding.is_sound and lacking:
-            return replace(finding, lacks_state=True, note=str(lacking[0]))
-        return finding
+        if item.is_sound and lacking:
+            return replace(item, lacks_state=True, note=str(lacking[0]))
+        return item
 
-    def position(self) -> Position:
-        recorded = {finding.position for finding in self.findings.values()} - {Position()}
-        return recorded.pop() if len(recorded) == 1 else Position()
+    def position(self) -> EpochAndStep:
+        recorded = {item.position for item in self.items.values()} - {EpochAndStep()}
+        return recorded.pop() if len(recorded) == 1 else EpochAndStep()
 
-    def own_faults(self) -> list[Finding]:
-        return list(map(self._fault, parts.layout_problems(self.place, needs_index=False) + self._missing_components()))
+    def own_faults(self) -> list[Item]:
+        problems = parts.layout_problems(self.place, needs_index=False) + self._missing_components()
+        return list(map(self._fault, problems + self._lost_adapters()))
 
     def select(self, key: str | None, *, weights: bool) -> tuple[Format, str | None]:
         if self.place.detection_error:
@@ -89,11 +92,11 @@ class PlainFolder(CompositeFolder):
             raise NoCheckpointError(f"there is no checkpoint in {self.place.path}")
         raise several_models(self.place, [part.name for part in found])
 
-    def _fault(self, problem: Problem) -> Finding:
-        """A finding of its own for a file in this folder that is missing or broken."""
+    def _fault(self, problem: Problem) -> Item:
+        """A item of its own for a file in this folder that is missing or broken."""
         is_sharded = naming.SHARD.fullmatch(problem.file) or naming.INDEX.fullmatch(problem.file)
         path = self.place.session.storage.join(self.place.path, problem.file)
-        return Finding(path, "sharded" if is_sharded else "unknown", "damaged", (problem,))
+        return Item(path, "damaged", problems=(problem,), kind="sharded" if is_sharded else "unknown")
 
     def _starts_a_series(self, name: str) -> bool:
         """Whether something inside is a numbered checkpoint, and not just a part that repeats the folder's number."""
@@ -101,6 +104,13 @@ class PlainFolder(CompositeFolder):
             return False
         is_another = not set(naming.counters_in(name)) <= set(naming.counters_in(self.place.name))
         return is_another or own_names.parse_slot(name) is not None
+
+    def _lost_adapters(self) -> list[Problem]:
+        """The named adapters without weights in a folder that peft saved, which is known by its model card."""
+        with suppress(OSError, FormatError):
+            if self.place.has_file("README.md") and _PEFT_CARD.search(self.place.file("README.md").opening):
+                return parts.lost_adapters(self.place.subfolders)
+        return []
 
     def _missing_components(self) -> list[Problem]:
         """The models that a diffusers pipeline lists, and whose folders have a configuration but no weights."""

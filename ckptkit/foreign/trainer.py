@@ -10,10 +10,11 @@ from ckptkit.errors import FormatError, Problem, UnsupportedStateError
 from ckptkit.foreign import deepspeed, json_files, naming
 from ckptkit.foreign.composite import CompositeFolder
 from ckptkit.foreign.deepspeed import DeepSpeedFolder
-from ckptkit.foreign.findings import MAX_MISSING_LISTED, Finding, Kind
 from ckptkit.foreign.interface import identify
-from ckptkit.foreign.naming import Position
+from ckptkit.foreign.items import MAX_MISSING_LISTED, Item, ItemKind
+from ckptkit.foreign.naming import EpochAndStep
 from ckptkit.foreign.neighbours import Neighbours
+from ckptkit.foreign.parts import ADAPTER_CONFIG
 from ckptkit.foreign.places import Folder
 from ckptkit.foreign.tree import Tree, children_of
 from ckptkit.formats.bounded_json import LimitError, is_count
@@ -22,7 +23,8 @@ FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 TRAINING_STATE = re.compile(r"(rank\d+-of-\d+-)?(optimizer|scheduler|scaler|rng_state).*")
 """The start of the path of anything that only a resume needs."""
 
-_STATE, _ARGUMENTS, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
+STATE_FILE, _ARGUMENTS, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
+_ADAPTER = "adapter_model.safetensors"
 _OPTIMIZER = re.compile(r"optimizer(\.pt(_[0-9_]+)?|\.bin|_0(_rank[0-9]+\.bin)?)|rank\d+-of-\d+-optimizer\.pt")
 _RANK_OPTIMIZER = re.compile(r"rank[0-9]+-of-([0-9]{1,6})-optimizer\.pt")
 _RNG = re.compile(r"rng_state_([0-9]{1,6})\.pth")
@@ -37,25 +39,34 @@ class TrainerFolder(CompositeFolder):
         return bool(FOLDER.fullmatch(folder.name) and Neighbours.of(folder, _has_own_files).folders)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ItemKind:
         return "trainer"
 
-    def position(self) -> Position:
+    def position(self) -> EpochAndStep:
         with suppress(FileNotFoundError, FormatError):
-            return Position(step=self._state["global_step"])
-        return Position()
+            return EpochAndStep(step=self._state["global_step"])
+        return EpochAndStep()
 
-    def examine(self) -> Finding:
-        finding = self.check_parts()
-        return finding.as_weights_only() if self._is_weights_only else finding
+    def examine(self) -> Item:
+        item = self.check_parts()
+        return item.as_weights_only() if self._is_weights_only else item
 
     def missing_parts(self) -> list[Problem]:
         problems = self._state_problems()
         if not self._has_weights():
             problems.append(Problem("model.safetensors", "the weights are missing"))
+        problems += self._missing_adapters()
         if not self._is_weights_only:
             problems += self._missing_optimizer() + self._missing_generators() + self._missing_scaler()
         return problems
+
+    def is_unfinished_first_save(self) -> bool:
+        """Whether Trainer never got to write its state here, and nothing shows that it saved before."""
+        if self.place.has_file(STATE_FILE) and self.place.entries[STATE_FILE].size:
+            return False
+        interval, named = self._arguments.get("save_steps"), FOLDER.fullmatch(self.place.name)
+        saves_by_steps = "steps" in children_of(self._arguments.get("save_strategy")).values()
+        return not (saves_by_steps and named and isinstance(interval, int | float) and 1 <= interval < int(named[1]))
 
     def open(self) -> Tree:
         tree = super().open()
@@ -65,20 +76,20 @@ class TrainerFolder(CompositeFolder):
 
     @cached_property
     def _is_weights_only(self) -> bool:
-        """Whether it was saved with save_only_model. Without the arguments, a finished save with no state was."""
+        """Whether Trainer saved with save_only_model. Without its arguments, a finished save with no state counts."""
         looks_like_it = self.position().step is not None and not any(map(TRAINING_STATE.fullmatch, self.place.entries))
         return self._arguments.get("save_only_model", looks_like_it) is True
 
     @cached_property
     def _state(self) -> dict[str, Any]:
-        state = json_files.read_object(self.place.file(_STATE))
+        state = json_files.read_object(self.place.file(STATE_FILE))
         if not is_count(state.get("global_step")):
-            raise FormatError("cut short or altered")
+            raise FormatError("it has no whole number under 'global_step'")
         return state
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
-        wanted = ("save_only_model", "save_on_each_node", "distributed_state", "fp16")
+        wanted = ("save_only_model", "save_on_each_node", "distributed_state", "fp16", "save_strategy", "save_steps")
         with suppress(FileNotFoundError, FormatError, UnsupportedStateError):
             return identify(self.place.file(_ARGUMENTS)).read_entries(wanted)
         return {}
@@ -87,11 +98,11 @@ class TrainerFolder(CompositeFolder):
         try:
             _ = self._state
         except FileNotFoundError:
-            return [Problem(_STATE, "the file is missing, so the save never finished")]
+            return [Problem(STATE_FILE, "the file is missing, so the save never finished")]
         except LimitError as error:
-            raise LimitError(f"{_STATE}: {error}") from None
+            raise LimitError(f"{STATE_FILE}: {error}") from None
         except FormatError as error:
-            return [Problem(_STATE, str(error))]
+            return [Problem(STATE_FILE, str(error))]
         return []
 
     def _has_weights(self) -> bool:
@@ -99,11 +110,23 @@ class TrainerFolder(CompositeFolder):
 
         A model with a configuration has weights under a usual name. A Trainer of the user's may name them freely.
         """
-        if not {"config.json", "adapter_config.json"} & set(self.place.entries):
+        if not {"config.json", ADAPTER_CONFIG} & set(self.place.entries):
             return bool(self.models)
         names = [part.name for part in self.parts if "/" not in part.name]
         is_usual = (naming.model_name(name) or naming.SHARD.fullmatch(name) or "fsdp" in name for name in names)
         return any(is_usual) or bool(deepspeed.engines_in(self))
+
+    def _missing_adapters(self) -> list[Problem]:
+        """The named adapters that lack their configuration, or whose whole folder only the other saves have."""
+        problems = [
+            Problem(f"{folder.name}/{ADAPTER_CONFIG}", "the file is missing, so this adapter cannot be loaded")
+            for folder in self.place.subfolders
+            if _ADAPTER in folder.entries and ADAPTER_CONFIG not in folder.entries
+        ]
+        if earlier := self._neighbours.earlier:  # a first save may lack an adapter that the script added later
+            adapters = {each.name for each in earlier.subfolders if {ADAPTER_CONFIG, _ADAPTER} & set(each.entries)}
+            problems += self._neighbours.lacking(self.place, adapters.__contains__)
+        return problems
 
     def _missing_optimizer(self) -> list[Problem]:
         names = {part.name for part in self.parts}
@@ -139,7 +162,10 @@ class TrainerFolder(CompositeFolder):
         return [Problem(name, "the file is missing, so its random numbers would not go on") for name in absent]
 
     def _missing_scaler(self) -> list[Problem]:
-        """Whether fp16 comes with a gradient scaler depends on the hardware, which only the other saves show."""
+        """A problem if the gradient scaler is missing.
+
+        Only the other saves show whether fp16 has one on this hardware.
+        """
         return self._neighbours.lacking(self.place, "scaler.pt".__eq__) if self._arguments.get("fp16") is True else []
 
     @cached_property
@@ -148,7 +174,7 @@ class TrainerFolder(CompositeFolder):
 
 
 def _has_own_files(folder: Folder) -> bool:
-    """Trainer's output directory has the state and the arguments too, and is no checkpoint."""
+    """Whether a folder is a checkpoint of Trainer's, unlike its output directory, which has the same state file."""
     names = folder.entries
-    is_trainers = _STATE in names or _ARGUMENTS in names
+    is_trainers = STATE_FILE in names or _ARGUMENTS in names
     return is_trainers and bool(FOLDER.fullmatch(folder.name) or any(map(TRAINING_STATE.fullmatch, names)))

@@ -1,12 +1,13 @@
-"""The fallback that both frameworks' `last_good` share."""
+"""Choosing the checkpoint to resume from, for the `last_good` of both Trainer and Lightning."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ckptkit.audit import Scope
+from ckptkit.audit.nan_search import with_nan_noted
 from ckptkit.catalog.order import Standing, fallback_order
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
-from ckptkit.foreign.findings import Finding
+from ckptkit.foreign.items import Item
 from ckptkit.foreign.places import Folder
 from ckptkit.storage import Storage
 
@@ -14,7 +15,7 @@ _LEVELS_BELOW = 2
 _MOST_FOLDERS = 100
 
 
-def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
+def first_good(storage: Storage, directory: str, newest_first: Iterable[Item]) -> str | None:
     """The path of the first checkpoint that can be resumed from, or None if there is no checkpoint at all.
 
     As in a restore, it warns of each one that it passes over for damage or NaN, and raises if none is left.
@@ -22,7 +23,7 @@ def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
     skipped: list[str] = []
     seen: set[Standing] = set()
 
-    def judge(item: Finding) -> Standing:
+    def judge(item: Item) -> Standing:
         seen.add(standing := _standing_of(item))
         if standing is Standing.DAMAGED:
             skipped.append(f"{item.path} is damaged ({DamageError(*item.problems)})")
@@ -30,7 +31,7 @@ def first_good(directory: str, newest_first: Iterable[Finding]) -> str | None:
             skipped.append(f"{item.path} has NaN in its weights")
         return standing
 
-    for chosen in fallback_order(newest_first, judge):
+    for chosen in fallback_order((with_nan_noted(Scope(storage), item) for item in newest_first), judge):
         if chosen.status == "unreadable":
             raise CheckpointError(f"cannot check {chosen.path}: {chosen.note}")
         for reason in skipped:
@@ -60,7 +61,11 @@ def warn_of_checkpoints_below(storage: Storage, directory: str, is_checkpoint: C
                 return
 
 
-def _standing_of(item: Finding) -> Standing:
+def warn_of_unfinished_first_save(path: str) -> None:
+    warn(f"the first save, {path}, never finished, so training starts from the beginning")
+
+
+def _standing_of(item: Item) -> Standing:
     if not item.is_sound:
         return Standing.UNREADABLE if item.status == "unreadable" else Standing.DAMAGED
     return Standing.WEIGHTS_ONLY if item.lacks_state else Standing.GOOD if item.can_resume else Standing.HAS_NAN

@@ -13,7 +13,6 @@ from ckptkit.catalog import commit, shared_copy
 from ckptkit.catalog.contents import Contents
 from ckptkit.catalog.records import Committed, Record
 from ckptkit.errors import DamageError, StateMismatchError, UnsupportedStateError, abbreviate
-from ckptkit.formats import tree
 from ckptkit.formats.frozen import FrozenTensor, LeftOut
 from ckptkit.formats.shards import Box
 from ckptkit.progress import Meter
@@ -156,17 +155,6 @@ def open_source(contents: Contents, meter: Meter, opened: ExitStack) -> tuple[So
     """A source that also follows the checkpoint's frozen tensors."""
     frozen = FrozenSource(contents, meter, opened)
     return Source(contents, meter, frozen.read_into), frozen
-
-
-def drop_unsaved(contents: Contents) -> list[str]:
-    """Take the frozen tensors that were saved nowhere out of the trees, and return a warning if there are any."""
-    unsaved = {name for name, each in contents.left_out.items() if not each.is_copied}
-    if not (dropped := tree.drop_keys(list(contents.entries.values()), unsaved) if unsaved else []):
-        return []
-    return [
-        f"{contents.record.path} was saved with save_frozen=False, and lacks {len(dropped):,} frozen tensors: "
-        f"{abbreviate(dropped, 4)}. They come from the base model that the run started with."
-    ]
 
 
 def _has_checksums(whole: Tensor, record: FrozenTensor) -> bool:

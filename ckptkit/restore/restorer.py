@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from ckptkit.access import RunAccess
+from ckptkit.audit.own_format import drop_unsaved
 from ckptkit.catalog.choice import Choice
 from ckptkit.catalog.contents import Contents
 from ckptkit.catalog.names import Slot
@@ -23,7 +24,7 @@ from ckptkit.progress import size_text
 from ckptkit.ranks import Collective
 from ckptkit.ranks.visibility import check_directory_is_shared
 from ckptkit.restore import protocol
-from ckptkit.restore.frozen import drop_unsaved, open_source
+from ckptkit.restore.frozen import open_source
 from ckptkit.restore.generators import resizing_notes
 from ckptkit.restore.protocol import Options, Prepared, State
 from ckptkit.restore.together import Attempt, choose_together

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptkit.foreign.tree import ChunkedTensor, LazyTensor, StoredTensor, row_major_strides
+from ckptkit.foreign.tree import ChunkedTensor, LazyTensor, StridedTensor, row_major_strides
 from ckptkit.formats.shards import Box
 from ckptkit.tensors.lazy import read_tensor, torch_dtype
 
@@ -36,7 +36,7 @@ class Deferrer:
         return read_tensor(source, box)
 
 
-def is_row_major(tensor: StoredTensor) -> bool:
+def is_row_major(tensor: StridedTensor) -> bool:
     strides = zip(tensor.shape, tensor.strides, row_major_strides(tensor.shape), strict=True)
     return all(size == 1 or stride == expected for size, stride, expected in strides)
 
