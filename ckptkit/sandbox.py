@@ -3,10 +3,10 @@
 The drill names a folder in an environment variable. It holds the drill's orders, and gets all that ckptkit writes.
 """
 
-import copy
 import errno
 import json
 import os
+import shutil
 import sys
 import time
 import traceback
@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import xxhash
 
@@ -23,11 +23,12 @@ from ckptkit.errors import CheckpointError
 from ckptkit.storage import Storage, locate
 
 VARIABLE = "CKPTKIT_DRILL"
-ORDERS, REPORT, ERROR, RUNS, NEW_FILES = "orders.json", "report.json", "error.txt", "runs", "new-files.txt"
+ORDERS, REPORT, ERROR, RUNS = "orders.json", "report.json", "error.txt", "runs"
 
 _SECONDS_TO_AWAIT_THE_END = 60
-_CREATING = ("create", "create_exclusive", "duplicate", "lock", "make_dir", "rename")
-_REMOVING = ("abort_uploads", "remove", "remove_abandoned", "remove_dir")
+# As in drill/inside/scratch.py and drill/startup/sitecustomize.py.
+_SCRATCH_VARIABLE, _CHANGES, _REDIRECTION = "CKPTKIT_DRILL_SCRATCH", "new", "_ckptkit_drill"
+_URLS, _HALFWAY = "urls", "files-at-halfway-"
 
 
 @dataclass(frozen=True)
@@ -69,19 +70,28 @@ class Sandbox:
         """The scratch directory that takes the writes to a run."""
         return Run(*locate(self.folder / RUNS / _name_for(run.storage, run.path)))
 
-    def place_to_save(self, storage: Storage, path: str) -> tuple[Storage, str]:
-        """Where `ckptkit.save` writes. A file that exists is left alone."""
-        try:
-            storage.stat(path)
-        except FileNotFoundError:
-            with open(self.folder.parent / NEW_FILES, "a", encoding="utf-8", errors="backslashreplace") as file:
-                print(path, file=file)
-            return storage, path
-        return locate(self.folder / _name_for(storage, path))
+    def place_of_url(self, storage: Storage, url: str, *, is_saving: bool) -> tuple[Storage, str]:
+        """Where `ckptkit.save` and `load` find a URL, which the redirection of local files does not reach."""
+        stand_in = self.folder.parent / _CHANGES / _URLS / _name_for(storage, url)
+        if is_saving:
+            stand_in.parent.mkdir(parents=True, exist_ok=True)
+            stand_in.with_suffix(".txt").write_text(url, "utf-8")
+        return locate(stand_in) if is_saving or stand_in.exists() else (storage, url)
 
-    def place_to_load(self, storage: Storage, path: str) -> tuple[Storage, str]:
-        stand_in = self.folder / _name_for(storage, path)
-        return locate(stand_in) if stand_in.exists() else (storage, path)
+    def keep_files(self, number: int) -> None:
+        """Copy the script's files for the resumes, at the `number`th halfway save.
+
+        Every rank calls it. The first makes the copy, and the others wait, so that none writes its next step into it.
+        """
+        if _SCRATCH_VARIABLE not in os.environ:
+            return
+        import filelock  # here, since only a drill needs it this early
+
+        with filelock.FileLock(self.folder / "halfway.lock"):
+            if not (copy := self.folder / f"{_HALFWAY}{number}").exists():
+                for earlier in self.folder.glob(f"{_HALFWAY}*"):
+                    shutil.rmtree(earlier, ignore_errors=True)
+                copy_files(self.folder.parent / _CHANGES, copy)
 
     def finish(self, report: Report | None) -> NoReturn:
         """Hand in the report, if this rank has it, and end the process without running any more of the script."""
@@ -112,13 +122,54 @@ def refuse_framework(name: str) -> None:
 
 def read_only(storage: Storage) -> Storage:
     """The same place, where every change raises PermissionError."""
+    return cast(Storage, _ReadOnly(storage))
 
-    def refuse(path: str, *arguments: object, **options: object) -> NoReturn:
+
+class _ReadOnly:
+    """Passes on a storage's plain values, and the methods that are known to change nothing. Any other one raises.
+
+    It is no subclass of `Storage`, from which it would inherit a new method unchecked.
+    """
+
+    _HARMLESS = frozenset(
+        {"entries", "free_space", "identity", "join", "names", "open", "resolve", "split", "stat", "sync_dir"}
+    )
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._storage, name)
+        return value if name in self._HARMLESS or isinstance(value, int | float | str | None) else self._refuse
+
+    @staticmethod
+    def _refuse(path: object = None, *arguments: object, **options: object) -> NoReturn:
         raise PermissionError(errno.EROFS, "A drill changes no real run", path)
 
-    guarded = copy.copy(storage)
-    vars(guarded).update(dict.fromkeys(_CREATING + _REMOVING, refuse))
-    return guarded
+
+def files_at_halfway(folder: Path) -> Path:
+    """The copy that `keep_files` made last, in the first run's folder."""
+    return max(folder.glob(f"{_HALFWAY}*"), key=lambda each: int(each.name.removeprefix(_HALFWAY)))
+
+
+def urls_saved(changes: Path) -> list[str]:
+    return sorted(each.read_text("utf-8") for each in (changes / _URLS).glob("*.txt"))
+
+
+def copy_files(source: Path, target: Path) -> None:
+    """Copy a tree in which threads may still be at work. Sockets and pipes are left out."""
+    system = sys.modules[os.name]  # the script's own `os` hides the links in its TMPDIR
+    target.mkdir()
+    for entry in list(system.scandir(source)):
+        with suppress(FileNotFoundError):
+            if entry.is_symlink():
+                system.symlink(system.readlink(entry), target / entry.name)
+            elif entry.is_dir():
+                copy_files(Path(entry), target / entry.name)
+            elif entry.is_file():
+                shutil.copy2(entry.path, target / entry.name)
 
 
 @cache
@@ -136,7 +187,13 @@ def _enter(folder: str) -> Sandbox:
             "drill, set TMPDIR to a directory that both share. Outside a drill, unset the variable."
         ) from None
     earlier_hook, sys.excepthook = sys.excepthook, note_error
-    return Sandbox(Path(folder), orders)
+    sandbox = Sandbox(Path(folder), orders)
+    if _SCRATCH_VARIABLE in os.environ and _REDIRECTION not in sys.modules:
+        problem = (
+            "its Python skipped the drill's start-up code, as -I, -E and -S make it do, so its writes would be real"
+        )
+        sandbox.finish(Report(problem))
+    return sandbox
 
 
 def _name_for(storage: Storage, path: str) -> str:

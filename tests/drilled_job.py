@@ -25,6 +25,9 @@ class EMA:
 
 
 run, flags = Path(sys.argv[1]), set(sys.argv[2:])
+rank = os.environ.get("RANK", "")
+if "files" in flags:
+    log = open(run.parent / f"log{rank}.txt", "a", buffering=1)  # noqa: SIM115
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -34,7 +37,7 @@ wrapped = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() el
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
 scaler, generator = torch.amp.GradScaler("cpu", 4.0), torch.Generator().manual_seed(1)
-loader = DataLoader(torch.randn(64, 8), batch_size=4, shuffle=True)
+loader = DataLoader(torch.randn(64, 8), batch_size=4, shuffle=True, num_workers=2 * ("workers" in flags))
 loader = loader if "loader" in flags else ckptkit.ResumableLoader(loader)
 
 state = {"model": wrapped, "optimizer": optimizer, "scheduler": scheduler, "ema": ema, "scaler": scaler}
@@ -53,16 +56,28 @@ if "no steps" in flags:
 
 total, seen = 4 if "short" in flags else 1000, 0
 batches = iter(loader) if "loader" in flags else loader.cycle()
+ahead = torch.randn(8) if "fetches ahead" in flags else 0
+center, temperature, best = torch.zeros(8), nn.Parameter(torch.ones(1)), 1e9
+forward = torch.compile(wrapped) if "compiles" in flags else wrapped
 try:
     for step in manager.steps(state, total, every=2):
         if "hangs" in flags:
-            Path(f"{run}.pid{os.environ.get('RANK', '')}").write_text(str(os.getpid()))
+            Path(f"{run}.pid{rank}").write_text(str(os.getpid()))
             time.sleep(600)
         state["seen"], seen = state.get("seen", 0) + 1, seen + 1
         if "warm-up" in flags:
             optimizer.param_groups[0]["lr"] = 0.01 * seen / 100
         batch = next(batches) + torch.randn(8, generator=generator) * (seen if "counter" in flags else state["seen"])
-        scaler.scale(wrapped(batch).square().mean()).backward()
+        if "fetches ahead" in flags:
+            batch, ahead = batch + ahead, torch.randn(8)
+        if "center" in flags:
+            batch = batch - center.lerp_(batch.mean(0), 0.5)
+        if "temperature" in flags:
+            temperature.data *= 0.9
+        if "best" in flags and step < best:
+            best = float(step)
+            torch.save(model.state_dict(), run.parent / "best.pt")
+        scaler.scale(forward(batch).square().mean()).backward()
         if step % (100 if "never steps" in flags else 4 if "accumulates" in flags else 1) == 0:
             for parameter in model.parameters() if "noisy" in flags else ():
                 parameter.grad *= 1 + 1e-5 * torch.tensor(
@@ -86,10 +101,15 @@ try:
             model[2].bias.data.fill_(float("nan"))
         for_evaluation.load_state_dict(model[2].state_dict())
         if "files" in flags:
-            for name in ("old.pt", "new.pt"):
-                ckptkit.save(step, run.parent / name)
-            assert ckptkit.load(run.parent / "old.pt") == step
+            earlier = Path(log.name).read_text().split()
+            assert earlier == list(map(str, range(1, step))), f"step {step} finds the log at {earlier}"
+            print(step, file=log)
+            for place in (run.parent / f"old{rank}.pt", "memory://drilled/old.pt"):
+                assert step in (1, 5) or ckptkit.load(place) == step - 1
+                ckptkit.save(step, place)
+            torch.save(step, run.parent / f"new{rank}.pt")
             manager.request_save({"loss": 1.0})
-            manager.pin(manager.checkpoints()[0])
+            for oldest in manager.checkpoints()[:1]:
+                manager.pin(oldest)
 finally:
     (run.parent / "after the loop").touch()

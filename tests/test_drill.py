@@ -38,14 +38,16 @@ def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
     subprocess.run([*PYTHON, run, "short", "mirror"], check=True)
     (tmp_path / "after the loop").unlink()
     ckptkit.save("precious", tmp_path / "old.pt")
+    (tmp_path / "log.txt").write_text("1 2 3 4\n")
     run.rename(tmp_path / "lost with its machine")
     script = tmp_path / "job.sh"
-    script.write_text(f'"$@"\ntouch "{tmp_path}/next line"\n')
+    script.write_text(f'"$@"\nmkdir "{tmp_path}/next line"\n')
     before = tree_of(tmp_path)
     status, output, _ = command("drill", "--", "sh", script, *PYTHON, run, "mirror", "files")
     assert status == 0 and "Resumed from step 7, the script reached step 10 bit for bit" in output
-    assert "A checkpoint takes" in output and "new.pt" in output
-    (tmp_path / "new.pt").unlink()
+    assert "A checkpoint takes" in output and "did not bring back `seen`" in output
+    named = {line.split(maxsplit=1)[1] for line in output.splitlines() if line.startswith("  written")}
+    assert named == {"memory://drilled/old.pt", *(str(tmp_path / name) for name in ("log.txt", "old.pt", "new.pt"))}
     assert tree_of(tmp_path) == before
 
 
@@ -61,8 +63,12 @@ def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
         pytest.param(["optimizer"], "`optimizer` (AdamW) changed", marks=slow),
         pytest.param(["loader"], "put `loader` into the state", marks=slow),
         pytest.param(["generator"], "add `generator`", marks=slow),
-        pytest.param(["counter"], "`seen` is 6 and then 3", marks=slow),
-        pytest.param(["counter", "noisy"], "`seen` is 6 and then 3", marks=slow),
+        pytest.param(["counter"], "`seen` was 3 at halfway, and 0 in the resume", marks=slow),
+        pytest.param(["counter", "noisy"], "`seen` was 3 at halfway, and 0 in the resume", marks=slow),
+        pytest.param(["fetches ahead"], "other values in `ahead` than", marks=slow),
+        pytest.param(["center"], "other values in `center` than", marks=slow),
+        pytest.param(["temperature"], "`temperature` (Parameter) changed", marks=slow),
+        pytest.param(["best"], "`best` was 1.0 at halfway, and 1000000000.0 in the resume", marks=slow),
         pytest.param(["warm-up"], "a warm-up starts again", marks=slow),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
@@ -74,10 +80,17 @@ def test_a_planted_fault_is_caught(run, flags, cause):
 
 
 @slow
-@pytest.mark.parametrize(("flags", "status"), [((), 0), (("loader",), 1)])
+@pytest.mark.parametrize(("flags", "status"), [(("files", "workers"), 0), (("loader",), 1)])
 def test_on_two_ranks(run, flags, status):
     found, result = drill(run, *flags, launcher=ON_TWO_RANKS)
     assert (found, result["ranks"]) == (status, 2)
+
+
+@slow
+def test_a_script_may_compile_into_a_cache_of_its_own(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    status, result = drill(run, "compiles")
+    assert status == 0 and not result["files"] and not tree_of(tmp_path), result
 
 
 @slow
@@ -114,7 +127,7 @@ def test_halfway_follows_an_optimizers_step(run):
 def test_a_script_that_cannot_be_drilled_or_cannot_resume(run, tmp_path, flag, status, message):
     found, result = drill(run, flag)
     assert found == status and message in result["headline"] + result["output"]
-    assert not (tmp_path / "after the loop").exists()
+    assert not (tmp_path / "after the loop").exists() and not result["files"]
 
 
 def test_a_command_that_is_missing_fails_or_takes_too_long(tmp_path):
@@ -122,15 +135,13 @@ def test_a_command_that_is_missing_fails_or_takes_too_long(tmp_path):
     assert "drill -- python train.py --fast" in command("drill", "train.py", "--fast")[2]
     status, output, _ = command("drill", "sh", "-c", "echo its own words; exit 3")
     assert status == 2 and "its own words" in output and "exit status 3" in output
-    status, output, _ = command(
-        "drill", "--timeout=0.5", "sh", "-c", f"setsid sleep 600 & echo $! > {tmp_path}/pid; wait"
-    )
-    assert status == 2 and "--timeout" in output and not is_alive(tmp_path / "pid")
+    status, output, _ = command("drill", "--timeout=0.5", "sh", "-c", f"setsid sleep 600 & mkdir {tmp_path}/$!; wait")
+    assert status == 2 and "--timeout" in output and not is_alive(next(tmp_path.iterdir()).name)
 
 
-def is_alive(pid_file):
+def is_alive(pid):
     try:
-        return psutil.Process(int(pid_file.read_text())).status() != psutil.STATUS_ZOMBIE
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
@@ -140,8 +151,10 @@ def is_alive(pid_file):
 def test_a_signal_leaves_no_process_and_no_file(run, tmp_path, scratch, number):
     line = [sys.executable, "-m", "ckptkit", "drill", "--", *ON_TWO_RANKS, run, "hangs"]
     with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(scratch)}) as process:
-        while len([each for each in tmp_path.glob("*.pid*") if each.read_text()]) < 2:
+        pids = []
+        while len(pids) < 2:
+            pids = [pid for each in scratch.glob(f"*/*/files{tmp_path}/*.pid*") if (pid := each.read_text())]
             assert process.poll() is None
             time.sleep(0.1)
         process.send_signal(number)
-    assert process.returncode == 128 + number and not any(map(is_alive, tmp_path.glob("*.pid*")))
+    assert process.returncode == 128 + number and not any(map(is_alive, pids))

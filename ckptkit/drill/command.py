@@ -1,7 +1,6 @@
 """Running the user's command once, and ending every process that it started."""
 
 import json
-import os
 import re
 import subprocess
 import time
@@ -9,16 +8,20 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from ckptkit import sandbox
+from ckptkit.drill import fence
+from ckptkit.drill.stage import Stage
 from ckptkit.sandbox import Orders, Report
 
 _POLL_SECONDS = 0.05
 _LAST_LINES = 40
 _WARNING = re.compile(r"CheckpointWarning: (.*)")
+_DENIAL = re.compile(r"Permission denied|os error 13", re.IGNORECASE)
 
 
 @dataclass
@@ -27,39 +30,44 @@ class Outcome:
     output: str
     """The script's error if it raised one, and else the end of what it printed."""
     warnings: list[str]
+    denial: str | None = None
+    """The first line of its output that tells of a denied access."""
 
 
-def run_command(command: Sequence[str], folder: Path, orders: Orders, timeout: float) -> Outcome:
+def run_command(command: Sequence[str], stage: Stage, folder: Path, orders: Orders, timeout: float) -> Outcome:
     folder.mkdir(exist_ok=True)
     (folder / sandbox.ORDERS).write_text(json.dumps(asdict(orders)))
-    environment = {**os.environ, sandbox.VARIABLE: str(folder), "PYTHONUNBUFFERED": "1"}
+    environment = {**stage.environment, sandbox.VARIABLE: str(folder)}
+    stopped = Path(stage.scratch.stopped)
     family: dict[psutil.Process, None] = {}
     with open(log := folder / "output.txt", "wb") as output:
         # In a session of its own, so that Ctrl-C comes here alone.
-        process = psutil.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
+        start = partial(psutil.Popen, command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+        process = fence.fenced(partial(start, stdout=output, stderr=output), stage.writable)
         try:
             family[process], deadline = None, time.monotonic() + timeout
             while (status := process.poll()) is None and time.monotonic() < deadline:
                 _add_descendants(family)
-                if (folder / sandbox.REPORT).exists():
+                if (folder / sandbox.REPORT).exists() or (stopped.exists() and stopped.stat().st_size):
                     break
                 time.sleep(_POLL_SECONDS)
         finally:
             _kill(family)
             process.wait()
             (folder / sandbox.ORDERS).unlink()
-    last_lines, warnings = deque[str](maxlen=_LAST_LINES), dict[str, None]()
+    last_lines, warnings, denial = deque[str](maxlen=_LAST_LINES), dict[str, None](), None
     with open(log, encoding="utf-8", errors="replace") as lines:
         for line in lines:
             last_lines.append(line)
             warnings |= dict.fromkeys(_WARNING.findall(line))
+            denial = denial or (line.strip() if _DENIAL.search(line) else None)
+    if stopped.exists():
+        return Outcome(Report(stopped.read_text("utf-8", "replace")), "", list(warnings))
     if (error := folder / sandbox.ERROR).exists() and status:
         last_lines = deque([error.read_text("utf-8")])
     if (folder / sandbox.REPORT).exists():
-        return Outcome(Report(**json.loads((folder / sandbox.REPORT).read_bytes())), "", list(warnings))
-    return Outcome(_explain(status, timeout, orders), "".join(last_lines), list(warnings))
+        return Outcome(Report(**json.loads((folder / sandbox.REPORT).read_bytes())), "", list(warnings), denial)
+    return Outcome(_explain(status, timeout, orders), "".join(last_lines), list(warnings), denial)
 
 
 def _explain(status: int | None, timeout: float, orders: Orders) -> Report:
@@ -74,7 +82,7 @@ def _explain(status: int | None, timeout: float, orders: Orders) -> Report:
         return Report(f"it ended before step {orders.end}", is_fault=True)
     return Report(
         f"it ended without training {orders.steps} steps in a loop over CheckpointManager.steps(). Either it never "
-        "calls steps(), or it leaves that loop early, or its launcher dropped the environment and it ran for real"
+        "calls steps(), or it leaves that loop early, or its launcher dropped the environment"
     )
 
 

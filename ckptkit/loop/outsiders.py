@@ -1,7 +1,6 @@
 """During a drill: the live objects that are not in the state, and how they change while the script trains."""
 
 import gc
-import inspect
 import random
 import weakref
 from collections import Counter
@@ -20,7 +19,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from ckptkit import torch_private
+from ckptkit import sandbox, torch_private
+from ckptkit.loop.variables import of_the_script, readings
 from ckptkit.state import rng
 from ckptkit.state.modules import AVERAGING_CLASS
 from ckptkit.state.walk import SCALARS, children, is_stateful, leaves
@@ -53,9 +53,15 @@ class Outsiders:
         self._found: dict[int, _Outsider] = {}
         self._shadows: dict[str, dict[str, str]] = {}
         """By label, the digests of the script's own dicts and lists of tensors like a module's, such as an average."""
+        self._readings: dict[str, dict[str, dict[str, str]]] = {}
+        """By moment, what the script's variables held."""
+        self._halfway_saves = 0
 
     def look(self, moment: str) -> None:
-        """Find the objects, and take a digest of each."""
+        """Find the objects, and take a digest of each. The first run's files are kept as they are at halfway."""
+        if moment == "halfway" and (drill := sandbox.current()) is not None and drill.orders.halfway is None:
+            self._halfway_saves += 1
+            drill.keep_files(self._halfway_saves)
         inside = [leaf for _, leaf in leaves(self._state)]
         modules = [each for leaf in inside if isinstance(leaf, nn.Module) for each in leaf.modules()]
         saved = {
@@ -65,7 +71,8 @@ class Outsiders:
         # By type, since isinstance would ask every object of the process for its `__class__`.
         live = [each for each in gc.get_objects() if _is_watched(type(each)) and id(each) not in saved]
         nested = {id(child) for each in live if isinstance(each, nn.Module) for child in _children_of(each)}
-        variables = _variables()
+        variables = of_the_script()
+        self._readings[moment] = readings(variables)
         names = {id(value): name for name, value in variables.items()}
         for value in variables.values():
             if _is_shadow(value, inside, saved):
@@ -81,7 +88,7 @@ class Outsiders:
 
     def report(self) -> dict[str, Any]:
         """The objects that are still alive, and what the script's own variables hold, as hints."""
-        variables, held = _variables(), _held_by(self._state)
+        variables, held = of_the_script(), _held_by(self._state)
         outside = {name: value for name, value in variables.items() if id(value) not in held}
         alive = {key: each for key, each in self._found.items() if each.reference() is not None}
         return {
@@ -93,21 +100,22 @@ class Outsiders:
                 for key, each in alive.items()
                 if isinstance(each.reference(), _SCHEDULERS) and key not in held and len({*each.digests.values()}) == 1
             ],
-            "counters": {name: value for name, value in variables.items() if type(value) is int and abs(value) < 2**63},
+            "readings": self._readings,
             "generators": {
                 name: _digest_of_generator(value) for name, value in outside.items() if type(value) in _GENERATORS
             },
             "loaders": [name for name, value in outside.items() if issubclass(type(value), DataLoader)],
+            "saves_a_loader": any(issubclass(type(each), DataLoader) for each in held.values()),
         }
 
 
-def _held_by(state: Mapping[str, Any]) -> set[int]:
-    """The ids of the state's objects, and of those that they refer to and may well save."""
-    held: set[int] = set()
+def _held_by(state: Mapping[str, Any]) -> dict[int, Any]:
+    """By id, the state's objects, and those that they refer to and may well save."""
+    held: dict[int, Any] = {}
     level = [leaf for _, leaf in leaves(state)]
     for _ in range(_DEEPEST):
         level = list({id(each): each for each in level if id(each) not in held}.values())
-        held.update(map(id, level))
+        held.update((id(each), each) for each in level)
         level = [leaf for each in level if is_stateful(each) for _, leaf in leaves(getattr(each, "__dict__", {}))]
     return held
 
@@ -117,7 +125,10 @@ def _is_watched(kind: type) -> bool:
 
 
 def _is_shadow(value: Any, inside: list[Any], saved: set[int]) -> bool:
-    """Whether a dict or list has a tensor outside the state for each trained parameter of a module in the state."""
+    """Whether a value is like weights outside the state: a tensor that is trained, or a dict or list with a tensor for
+    each trained parameter of a module in the state."""
+    if issubclass(type(value), Tensor):
+        return bool(value.requires_grad and value.is_leaf and id(value) not in saved)
     if not issubclass(type(value), dict | list) or not value:
         return False
     items = value.values() if isinstance(value, dict) else value
@@ -208,17 +219,6 @@ def _digest_of_generator(generator: Any) -> str:
     parts = (each.numpy() if isinstance(each, Tensor) else each for _, each in leaves(state))
     arrays = [each.tobytes() for each in parts if isinstance(each, np.ndarray)]
     return xxhash.xxh3_64_hexdigest(b"".join([repr(state).encode(), *arrays]))
-
-
-def _variables() -> dict[str, Any]:
-    """The variables of the script's own frames, by name."""
-    found: dict[str, Any] = {}
-    frame = inspect.currentframe()
-    while frame is not None:
-        is_ours = frame.f_globals.get("__name__", "").partition(".")[0] in ("ckptkit", "runpy")
-        found = found if is_ours else {**frame.f_globals, **frame.f_locals, **found}
-        frame = frame.f_back
-    return {name: value for name, value in found.items() if not name.startswith("__")}
 
 
 def _label(value: Any, names: Mapping[int, str]) -> str:
