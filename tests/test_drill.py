@@ -8,10 +8,13 @@ import sys
 import tempfile
 import time
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
 import ckptkit
+from ckptkit.loop.variables import readings
 from tests.ranks import TORCHRUN
 from tests.support import ROOT, command, tree_of
 
@@ -158,3 +161,18 @@ def test_a_signal_leaves_no_process_and_no_file(run, tmp_path, scratch, number):
             time.sleep(0.1)
         process.send_signal(number)
     assert process.returncode == 128 + number and not any(map(is_alive, pids))
+
+
+def test_a_scripts_tensors_are_found_in_its_containers_and_objects():
+    class Prefetcher:
+        def __init__(self, batch):
+            self.ready, self.started = [{"input": batch}], time.time()
+
+    def read(batch):
+        others = {"array": np.zeros(3), "loss": torch.tensor(0.5), "shape only": torch.empty(2, device="meta")}
+        return readings({"data": Prefetcher(batch), "best": float("inf"), "sparse": batch.to_sparse(), **others})
+
+    zeros, ones = read(torch.zeros(2)), read(torch.ones(2))
+    assert zeros["numbers"] == {"best": "inf", "loss": "0.5"}
+    differs = {name: digest != ones["tensors"][name] for name, digest in zeros["tensors"].items()}
+    assert differs == {"array": False, "data.ready[0]['input']": True}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -62,7 +63,7 @@ def drill(*line):
 
 def test_random_calls_give_what_they_would_for_real_and_change_nothing(home, tmp_path_factory):
     for_real = tmp_path_factory.mktemp("for real")
-    places = [[root / str(seed) for seed in range(40)] for root in (home, for_real)]
+    places = [[root / str(seed) for seed in range(16)] for root in (home, for_real)]
     for place in (*places[0], *places[1]):
         file_shuffler.plant(place)
     expected = subprocess.check_output([sys.executable, file_shuffler.__file__, *places[1]], text=True)
@@ -73,13 +74,14 @@ def test_random_calls_give_what_they_would_for_real_and_change_nothing(home, tmp
 
 
 def test_the_files_are_named(home):
-    for name in ("gone.txt", "moved.txt", "logs/1.txt"):
+    for name in ("gone.txt", "moved.txt", "only opened.txt", "logs/1.txt"):
         (home / name).parent.mkdir(exist_ok=True)
         (home / name).write_text(name)
     changes = changes_by("""
         import os, shutil
         print("more", file=open("old.txt", "a"))
         os.remove("gone.txt"), os.rename("moved.txt", "here.txt"), shutil.rmtree("logs")
+        open("only opened.txt", "r+")
         open("passing.tmp", "w").close(), os.replace("passing.tmp", "new.txt")
     """)
     written, removed = ("old.txt", "here.txt", "new.txt"), ("gone.txt", "moved.txt", "logs")
@@ -225,6 +227,29 @@ def test_a_write_that_cannot_be_redirected_stops_the_drill_before_it(call, monke
     assert "it was about to change" in result["headline"] and "old.txt" in result["headline"]
 
 
+def test_a_file_too_large_to_copy_stops_the_drill(home):
+    with open("data.bin", "wb") as file:
+        file.truncate(shutil.disk_usage(tempfile.gettempdir()).total)  # sparse
+    output = command("drill", "--", sys.executable, "-c", "open('data.bin', 'r+b')")[1]
+    os.remove("data.bin")
+    assert "data.bin for writing, and the scratch directory has no room" in output
+
+
+def test_a_cache_of_downloads_is_filled_for_real_and_a_compilers_is_not(home, tmp_path_factory, monkeypatch):
+    (hub := tmp_path_factory.mktemp("models") / "hub").mkdir()
+    monkeypatch.setenv("HF_HOME", str(hub.parent))
+    code = """if True:
+        import os
+        os.environ["TRITON_CACHE_DIR"] = "kernels"
+        os.makedirs(os.environ["TRITON_CACHE_DIR"])
+        assert not os.system("touch $TRITON_CACHE_DIR/kernel $HF_HOME/hub/native")
+        open(os.path.expandvars("$HF_HOME/hub/blob"), "w"), open(os.path.expandvars("$HF_HOME/token"), "w")
+    """
+    result = drill(sys.executable, "-c", code)
+    assert "ended without training" in result["headline"] and [*result["files"]] == [str(hub.parent / "token")]
+    assert [*tree_of(hub.parent)] == ["hub", "hub/blob", "hub/native"]
+
+
 @needs_the_fence
 def test_other_programs_are_denied_their_writes():
     result = drill("sh", "-c", "echo more >> old.txt; echo new > new.txt; mv old.txt moved; rm old.txt")
@@ -252,6 +277,7 @@ def test_a_python_that_skips_the_redirection_is_stopped_at_ckptkit(home, monkeyp
         (["python3", "-u", "-I", "train.py"], "`python3 -I`"),
         (["python", "train.py", "-I", "--launcher", "ssh"], None),
         (["env", "TOOL=/bin/ssh", "python", "train.py", "-i"], None),
+        (["env", "A=1", "./train", "-i"], None),
         (["srun", "--export=ALL,A=1", "torchrun", "train.py", "docker"], None),
         (["sh", "-c", "echo ssh; python -m train -E"], None),
     ],

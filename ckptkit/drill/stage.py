@@ -1,12 +1,13 @@
 """The scratch directory from outside: the environment that leads a command into it, and what the command changed."""
 
+import getpass
 import os
 import shlex
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from ckptkit.drill.inside import launchers, overlay
 from ckptkit.drill.inside.scratch import COMPILER_CACHES, VARIABLE, Scratch
 from ckptkit.drill.startup import __path__ as startup_folders
 
+_INDUCTOR = "torchinductor_"
+"""With the user's name, a folder in TMPDIR where torch.compile keeps large headers, wherever its cache is."""
 _MODEL_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors")
 _LONGEST_TMPDIR = 64
 """A socket's path has about 100 bytes, and multiprocessing needs 32 of them."""
@@ -86,8 +89,11 @@ def _temporary_directory(scratch: Scratch, cleanup: ExitStack) -> str:
     if os.name == "nt":  # a link needs a privilege there
         return scratch.temporary
     for each in Path(scratch.path).parent.iterdir():
-        if not each.name.startswith("ckptkit-drill-"):
+        if not each.name.startswith(("ckptkit-drill-", _INDUCTOR)):
             Path(scratch.temporary, each.name).symlink_to(each)
+    os.makedirs(headers := os.path.join(scratch.caches, _INDUCTOR))
+    with suppress(KeyError, OSError):  # for a user without a name, they are copied at halfway with the other files
+        Path(scratch.temporary, _INDUCTOR + getpass.getuser()).symlink_to(headers)
     if len(os.fsencode(scratch.temporary)) <= _LONGEST_TMPDIR or not os.access("/tmp", os.W_OK):
         return scratch.temporary
     short = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckptkit-drill-", dir="/tmp")), "tmp")
@@ -116,7 +122,8 @@ def _launchers_stand_ins(scratch: Scratch) -> str:
             ask = shlex.join([sys.executable, "-I", "-S", launchers.__file__, name])
             (folder / name).write_text(
                 f'#!/bin/sh\nproblem=$({ask} "$@") && exec {shlex.quote(os.path.abspath(program))} "$@"\n'
-                f'printf %s "$problem" > {shlex.quote(scratch.stopped)}\nexec sleep 60\n'
+                f'printf %s "${{problem:-{name} could not be checked}}" > {shlex.quote(scratch.stopped)}\n'
+                "exec sleep 60\n"
             )
             (folder / name).chmod(0o755)
     return str(folder)

@@ -95,8 +95,8 @@ def _contents(name: str, value: Any) -> list[tuple[str, Any]]:
         return [(f"{name}[{key!r}]", each) for key, each in items if type(key) in (str, int)]
     if issubclass(kind, list | tuple | deque):
         return [(f"{name}[{index}]", each) for index, each in enumerate(list(islice(value, _MOST_ITEMS)))]
-    if _is_the_scripts(kind.__module__) and not issubclass(kind, type):
-        attributes = getattr(value, "__dict__", {}).items()
+    if kind.__dictoffset__ and not issubclass(kind, type) and _is_the_scripts(str(kind.__module__)):
+        attributes = list(vars(value).items())
         return [(f"{name}.{key}", each) for key, each in attributes if key not in ("_buffers", "_parameters")]
     return []
 

@@ -39,7 +39,11 @@ class Calls:
         }
         made = {name: wrap(getattr(os, name)) for wrap, names in kinds.items() for name in names if hasattr(os, name)}
         own = ("open", "access", "listdir", "scandir", "remove", "rmdir", "rename", "link", "chdir", "getcwdb")
-        aliases = {"unlink": self.remove, "replace": self.rename, "getcwd": self._overlay.working_directory}
+        aliases: dict[str, Call] = {
+            "unlink": self.remove,
+            "replace": self.rename,
+            "getcwd": self._overlay.working_directory,
+        }
         return made | {name: getattr(self, name) for name in own} | aliases
 
     def with_opener(self, call: Call, file: Any, *arguments: Any, **options: Any) -> Any:

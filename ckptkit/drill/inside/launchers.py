@@ -52,7 +52,9 @@ def objection_to(command: Sequence[str], *, is_helper: bool = False) -> str | No
     own = list(takewhile(lambda each: not _is_known(each), arguments))
     if program in LAUNCHERS:
         pattern = LAUNCHERS[program]
-        culprits = [each for each in own if pattern and re.fullmatch(pattern, each)]
+        # The first plain word after `env` is a program, and the options after that are not env's.
+        options = takewhile(lambda each: program != "env" or bool(re.match("-|.*=|CKPTKIT", each)), own)
+        culprits = [each for each in options if pattern and re.fullmatch(pattern, each)]
         if pattern is None or culprits:
             return (
                 f"`{' '.join([program, *culprits[:1]])}` drops the environment, so what it starts would run for real. "

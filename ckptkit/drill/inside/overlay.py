@@ -302,8 +302,18 @@ def changes_in(scratch: Scratch) -> Iterator[tuple[str, str]]:
         written = {*files, *links, *(name for name, target in notes.items() if target)}
         for name in sorted(written | (notes.keys() - folders)):
             path = path_in_view(scratch, _join(folder, name))
-            if name in written or os.path.lexists(path):
-                yield path, "written" if name in written else "removed"
+            if name not in written and os.path.lexists(path):
+                yield path, "removed"
+            elif name in written and not _is_untouched_copy(_join(folder, name), path):
+                yield path, "written"
+
+
+def _is_untouched_copy(copy: str, original: str) -> bool:
+    """Whether a file was only opened for writing, as `np.memmap` does by default."""
+    try:
+        return len({(each.st_mode, each.st_size, each.st_mtime_ns) for each in map(real.lstat, (copy, original))}) == 1
+    except OSError:
+        return False
 
 
 def _notes_in(upper: str) -> list[tuple[str, str]]:
