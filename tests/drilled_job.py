@@ -104,7 +104,7 @@ try:
             earlier = Path(log.name).read_text().split()
             assert earlier == list(map(str, range(1, step))), f"step {step} finds the log at {earlier}"
             print(step, file=log)
-            for place in (run.parent / f"old{rank}.pt", "memory://drilled/old.pt"):
+            for place in (run.parent / f"old{rank}.pt", f"memory://drilled/old{rank}.pt"):
                 assert step in (1, 5) or ckptkit.load(place) == step - 1
                 ckptkit.save(step, place)
             torch.save(step, run.parent / f"new{rank}.pt")
