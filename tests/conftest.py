@@ -16,7 +16,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import ckptkit
-from tests import mounts, s3_server
+from tests import mounts, poison, s3_server  # noqa: F401
 from tests.places import Place
 from tests.proxy import FaultyProxy
 

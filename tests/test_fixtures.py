@@ -51,3 +51,19 @@ def test_a_fine_tune_opens_with_its_frozen_part_extras_pin_rules_and_roll_back(r
         (1, True),
         *((step, False) for step in (7, 8, 9, 10)),
     ]
+
+
+def build_mid_step(filled):
+    """The features `gradients` and `packed-lists`."""
+    state = build(filled)
+    if filled:
+        state["model"][0].bias.grad, state["model"][2].bias.grad = torch.arange(3.0), torch.zeros(3)
+    return {**state, "values": [*range(4096), None, *(each / 4 for each in range(8192))] if filled else []}
+
+
+def test_waiting_gradients_and_a_packed_list_open(run):
+    shutil.copytree(DIRECTORY / "gradients-and-packed-lists", run)
+    expected, state = build_mid_step(True), build_mid_step(False)
+    assert ckptkit.verify(run).ok and ckptkit.CheckpointManager(run).restore(state).step == 7
+    assert_same(state["values"], expected["values"])
+    assert_same(*([each.grad for each in side["model"].parameters()] for side in (state, expected)))

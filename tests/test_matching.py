@@ -70,7 +70,8 @@ def test_a_wrong_model_gives_every_difference_and_changes_nothing(manager):
     before, generator = plain(state), torch.get_rng_state()
     with pytest.raises(StateMismatchError) as caught:
         manager.restore(state)
-    _, missing, unexpected, misshapen = str(caught.value).splitlines()
+    _, missing, unexpected, misshapen, different = str(caught.value).splitlines()
+    assert different.startswith("  different: state['optimizer'] held model.3.weight, model.3.bias at the save")
     assert missing.startswith("  missing: model.head.weight; model.head.bias")
     assert unexpected.startswith("  unexpected: model.3.weight; model.3.bias")
     assert misshapen.startswith("  misshapen: model.0.weight is (8, 4) in the checkpoint and (9, 4) here")

@@ -88,9 +88,6 @@ def resume_exactly(rank, run, layout):
         checkpoint = manager.save(3, state)
     train(state, 3)
     resumed = build(layout, 100)
-    if layout in ("ddp", "zero") and dist.get_world_size() > 2:
-        # DDP reorders its buckets after its first backward pass, and with them the sums over three ranks.
-        resumed["model"](torch.ones(1, 4)).sum().backward()
     assert CheckpointManager(run).restore(resumed) == checkpoint
     assert_same(gathered(resumed), saved)
     train(resumed, 3)

@@ -5,6 +5,7 @@ ranks have the same key, the preferred one's value is taken.
 """
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 from ckptkit.formats.tree import Node
@@ -39,10 +40,10 @@ def kind_of(node: Node) -> str | None:
     return node["about"].get("kind") if type(node) is dict and node.get("type") == "object" else None
 
 
-def holds_model(node: Node) -> bool:
+def holds_model(node: Node, kinds: Sequence[str] = ("module", "optimizer")) -> bool:
     """Whether the node is a module or an optimizer, or a dict with one in it."""
     children = node["map"].values() if type(node) is dict and "map" in node else ()
-    return kind_of(node) is not None or any(map(holds_model, children))
+    return kind_of(node) in kinds or any(holds_model(child, kinds) for child in children)
 
 
 def _merge_maps(nodes: Sequence[Node], preferred: Node) -> Node | None:
@@ -64,10 +65,11 @@ def _merge_optimizers(nodes: Sequence[Node], preferred: Node) -> Node | None:
         return None
     # Groups are the same where they have the same number and the same settings.
     groups: list[tuple[int, dict[str, Node], dict[str, Any]]] = []
-    taken, frozen = set(), set()
+    taken, frozen, gradients = set(), set(), {}
     for node in (preferred, *nodes):
         parts = node["state"]["map"]
         states, noted = dict(parts["state"].get("pairs", ())), iter(node["about"]["parameters"])
+        waiting, positions = dict(node.get("gradients", {}).get("pairs", ())), count()
         frozen.update(node["about"].get("frozen", ()))
         for number, group in enumerate(parts["param_groups"]):
             settings = {key: value for key, value in group["map"].items() if key not in ("params", "param_names")}
@@ -75,7 +77,9 @@ def _merge_optimizers(nodes: Sequence[Node], preferred: Node) -> Node | None:
                 groups.append((number, settings, {}))
             members = next(each[2] for each in groups if each[:2] == (number, settings))
             for index, about in zip(group["map"]["params"], noted, strict=False):
+                gradient = waiting.get(next(positions))
                 if about[0] not in taken:
+                    gradients[about[0]] = gradient
                     taken.add(about[0])
                     members[about[0]] = about, states.get(index)
     parameters: list[Any] = []
@@ -87,4 +91,7 @@ def _merge_optimizers(nodes: Sequence[Node], preferred: Node) -> Node | None:
         group_nodes.append({"type": "dict", "map": {**settings, "params": indices}})
     parts = {**preferred["state"]["map"], "state": {"type": "dict", "pairs": pairs}, "param_groups": group_nodes}
     about = {**preferred["about"], "parameters": parameters, "frozen": sorted(frozen), "merged": True}
-    return {**preferred, "about": about, "state": {"type": "dict", "map": parts}}
+    merged = {**preferred, "about": about, "state": {"type": "dict", "map": parts}}
+    if found := [[position, gradients[name]] for position, (name, _, _) in enumerate(parameters) if gradients[name]]:
+        merged["gradients"] = {"type": "dict", "pairs": found}
+    return merged

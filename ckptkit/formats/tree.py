@@ -22,7 +22,6 @@ _MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict")
 _CONTAINERS = {
     **dict.fromkeys(("tuple", "deque"), "items"),
     **dict.fromkeys(("Namespace", "SimpleNamespace", "instance"), "attributes"),
-    "object": "state",
     "numpy.array": "of",
 }
 
@@ -78,10 +77,17 @@ def _checked_nodes(root: Node) -> Iterator[dict[str, Any]]:
             yield node
 
 
+def packed_numbers(root: Node) -> set[str]:
+    """The names of the tensors below `root` that hold the numbers of packed lists."""
+    lists = (node for node in _checked_nodes(root) if node.get("type") == "packed")
+    parts = (part for node in lists for part in bounded_json.field(node, "items", list))
+    return {bounded_json.field(part, "name", str) for part in parts if type(part) is dict}
+
+
 def needed_to_decode(root: Node) -> Iterator[dict[str, Any]]:
     """The tensor nodes whose values it takes to rebuild the tree: those inside bytes, generators, keys and the like.
 
-    Any other tensor can be matched by its name, shape and dtype, and read afterwards.
+    Any other tensor can be matched by its name, shape and dtype, and read afterwards. `packed_numbers` are left out.
     """
     pending = [root]
     while pending:
@@ -98,6 +104,10 @@ def needed_to_decode(root: Node) -> Iterator[dict[str, Any]]:
         ):
             pending.extend(pair[1:] for pair in pairs)
             yield from tensor_nodes([node.get("attributes"), *(pair[:1] for pair in pairs)])
+        elif kind == "packed":
+            pending.append(node.get("items"))
+        elif kind == "object":
+            pending += [node.get("state"), node.get("gradients")]
         elif type(kind) is str and _CONTAINERS.get(kind) in node:
             pending.append(node[_CONTAINERS[kind]])
         else:

@@ -1,10 +1,13 @@
 """What becomes of the saved random number generators, on as many ranks as there now are."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ckptkit.errors import FormatError, abbreviate
+from ckptkit.formats import merging, tree
 from ckptkit.formats.manifest import Manifest
+from ckptkit.formats.tree import Node
 from ckptkit.ranks import Collective
 from ckptkit.state import parallelism, rng
 from ckptkit.state.plan import Plan, Stage
@@ -22,9 +25,26 @@ def branch_copied_generators(saved: Mapping[str, Any], manifest: Manifest, call:
             rng.branch(leaf, _salt(call))
 
 
+def takes_weights(state: Mapping[str, Any], entries: Mapping[str, Node], weights_entry: str | None) -> bool:
+    """Whether a restore takes a checkpoint's weights, if it has any. One that doesn't is only a look, and no resume.
+
+    Without a weights entry, the weights are the entries with modules, or else those with tensors.
+    """
+    if weights_entry in entries:
+        return weights_entry in state
+    holders = [name for name, node in entries.items() if merging.holds_model(node, ("module",))]
+    holders = holders or [name for name, node in entries.items() if any(tree.tensor_nodes(node))]
+    return not holders or any(name in state for name in holders)
+
+
 def plan_globals(plan: Plan, states: Any, state: Mapping[str, Any], manifest: Manifest, call: Collective) -> None:
     if not isinstance(states, dict) or not {"python", "numpy", "torch"} <= states.keys():
         raise FormatError("the checkpoint's random number generators are not well-formed")
+    # On other ranks, a generator without a state of its own is left to start from rank 0's, as it first did.
+    if "dtensor" in states and (states["dtensor"] or call.size == manifest.world_size):
+        meshes = (each.device_mesh for each in parallelism.dtensors_in(state))
+        mesh = next((each for each in meshes if each.device_type != "cpu" and each.get_coordinate() is not None), None)
+        plan.add(Stage.GENERATORS, (), partial(rng.set_dtensor_generator, states["dtensor"], mesh))
     if call.size == manifest.world_size:
         plan.add(Stage.GENERATORS, (), rng.plan_globals(states, plan.notes.append))
         return

@@ -5,28 +5,32 @@ each stage, and nothing live has changed by the last. Only then does `Prepared.a
 second pass through the same open files, and load the objects.
 """
 
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from ckptkit.catalog.contents import Contents
 from ckptkit.catalog.verification import problems_in
-from ckptkit.errors import CheckpointError, DamageError
+from ckptkit.errors import CheckpointError, DamageError, FormatError, abbreviate
 from ckptkit.progress import Meter
 from ckptkit.ranks import Collective
 from ckptkit.restore import generators
 from ckptkit.restore.frozen import FrozenSource, open_source
 from ckptkit.restore.source import Source
 from ckptkit.restore.together import Attempt
+from ckptkit.state import buckets, flags, gradients
 from ckptkit.state.capture import RNG_PATH
 from ckptkit.state.decode import Decoder
+from ckptkit.state.identity import weights_names
 from ckptkit.state.live_classes import classes_in
 from ckptkit.state.match import match
-from ckptkit.state.plan import Plan
-from ckptkit.state.walk import show
+from ckptkit.state.plan import Plan, Stage
+from ckptkit.state.walk import is_stateful, leaves, show
 from ckptkit.tensors import host
 
 State = MutableMapping[str, Any]
@@ -82,13 +86,19 @@ def prepare(
         if plan.lacks_anything and manifest.per_rank and call.size == manifest.world_size:
             contents.merge_ranks()  # the model may have been split in another way
             plan = _match(source, state, options, call) if contents.merged else plan
+        if plan.needing_values:
+            plan = _match(source, state, options, call, plan.needing_values)
+        if not options.strict and plan.lacks_anything:
+            _require_some_weights(plan, state, manifest.weights_entry)
         return plan
 
     plan = attempt.on_every_rank(match_here)
     _excuse_what_other_ranks_take(call, plan)
     plan.check(title, options.advice)
 
-    generator_states = source.allocate(contents.rng if options.rng else None)
+    is_resume = generators.takes_weights(state, contents.entries, manifest.weights_entry)
+    has_rng = options.rng and contents.rng is not None and is_resume
+    generator_states = source.allocate(contents.rng if has_rng else None)
     room = _room_for_blocks(plan, ranks_on_host) if record.storage.has_costly_reads else 0
     attempt.on_every_rank(
         lambda: source.read_into(
@@ -98,7 +108,6 @@ def prepare(
     plan.compare_values()
     plan.check(title, options.advice)
 
-    has_rng = options.rng and contents.rng is not None
     if has_rng:
         states = Decoder({each.name: each.target for each in generator_states}).decode(contents.rng, RNG_PATH)
         generators.plan_globals(plan, states, state, manifest, call)
@@ -109,17 +118,53 @@ def prepare(
     return Prepared(source, frozen, plan, title)
 
 
-def _match(source: Source, state: State, options: Options, call: Collective) -> Plan:
+def _match(source: Source, state: State, options: Options, call: Collective, with_values: Collection[str] = ()) -> Plan:
+    """Plan the restore. The tensors of the entries `with_values` are read first."""
     contents = source.contents
     nodes = {name: node for name, node in contents.entries.items() if name in state}
-    decoder = Decoder(source.stand_ins(list(nodes.values())), keep_objects=True, live_classes=lambda: classes_in(state))
+    tensors = source.stand_ins(list(nodes.values()), [nodes[name] for name in with_values])
+    decoder = Decoder(tensors, keep_objects=True, live_classes=lambda: classes_in(state))
     saved = decoder.decode_entries(nodes)
     generators.branch_copied_generators(saved, contents.manifest, call)
-    plan = match(Plan(options.strict), state, saved, decoder, contents.manifest.weights_entry)
+    plan = Plan(options.strict)
+    _plan_autograd(plan, {name: state[name] for name in nodes}, contents.autograd, call)
+    match(plan, state, saved, decoder, contents.manifest.weights_entry)
     for name in contents.entries:
         if name not in state:
             plan.unclaimed(show((name,)))
     return plan
+
+
+def _plan_autograd(plan: Plan, state: State, recorded: Any, call: Collective) -> None:
+    """Plan what steers a backward pass and is in no `state_dict()`. Earlier releases recorded none of it."""
+    for path, leaf in leaves(state):
+        if isinstance(leaf, nn.Module):
+            plan.add(Stage.MODULES, path, partial(gradients.drop_out_of_reach, leaf))
+    try:
+        if recorded:
+            flags.plan_restore(plan, state, recorded["requires_grad"])
+            buckets.plan_restore(plan, state, recorded["buckets"], call.members)
+    except (LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"the checkpoint's record of flags and buckets is not well-formed: {error!r}") from error
+
+
+def _require_some_weights(plan: Plan, state: State, weights_entry: str | None) -> None:
+    """Refuse a lenient restore that would leave all the weights as they are, and go on from the saved step."""
+
+    def has_weights(value: Any) -> bool:
+        if isinstance(value, nn.Module):
+            return any(True for _ in value.parameters())
+        return isinstance(value, Tensor) or is_stateful(value)
+
+    names = weights_names(state, weights_entry)
+    if plan.loaded_entries.isdisjoint(names) and any(
+        has_weights(leaf) for name in names for _, leaf in leaves(state[name])
+    ):
+        plan.conflict(
+            f"no key of {abbreviate([show((name,)) for name in names])} is in the checkpoint, so no weight would be "
+            f"restored. It has {abbreviate(plan.left_over, 3) or 'no others'}. For keys that have moved, use "
+            "load_weights with rename="
+        )
 
 
 def _excuse_what_other_ranks_take(call: Collective, plan: Plan) -> None:

@@ -1,6 +1,6 @@
 """An open checkpoint as a source of tensors: stand-ins to match with, and `read_into` for the bytes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,17 @@ _Blocks = dict[str, dict[int, list[Placement]]]
 """By file name and block number, the windows that want some of that block."""
 
 
+class _StandIns(dict[str, Tensor]):
+    """Tensors by name. One that it lacks is read when it is asked for, and is not kept."""
+
+    def __init__(self, tensors: dict[str, Tensor], read: Callable[[list[str]], list[Tensor]]) -> None:
+        super().__init__(tensors)
+        self._read = read
+
+    def __missing__(self, name: str) -> Tensor:
+        return self._read([name])[0]
+
+
 class Source:
     """An open checkpoint's tensors.
 
@@ -44,13 +55,19 @@ class Source:
         self._meter, self._read_left_out = meter, read_left_out
         self._kept: dict[tuple[str, int], bytearray] = {}
 
-    def stand_ins(self, root: Node) -> dict[str, Tensor]:
-        """The tensors that a tree names, on the meta device. Only those that decoding needs are read."""
+    def stand_ins(self, root: Node, with_values: Collection[Node] = ()) -> dict[str, Tensor]:
+        """The tensors that a tree names, on the meta device.
+
+        Only those that decoding needs are read, and those in the parts of the tree that are `with_values`.
+        """
         with damage_in(names.state_tree(0)):
             needed = {node["name"] for node in tree.needed_to_decode(root)}
-            tensors = {node["name"]: self._new(node, node["name"] in needed) for node in tree.tensor_nodes(root)}
+            needed.update(node["name"] for node in tree.tensor_nodes(list(with_values)))
+            packed = tree.packed_numbers(root) - needed if "packed-lists" in self.contents.manifest.requires else ()
+            nodes = (node for node in tree.tensor_nodes(root) if node["name"] not in packed)
+            tensors = {node["name"]: self._new(node, node["name"] in needed) for node in nodes}
         self.read_into([Request(name, tensors[name]) for name in needed])
-        return tensors
+        return _StandIns(tensors, self.read)
 
     def allocate(self, root: Node) -> list[Request]:
         """A new tensor on the CPU for each one that a tree names, still to be read."""

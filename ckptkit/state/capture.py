@@ -12,11 +12,22 @@ from torch.optim.swa_utils import SWALR
 from ckptkit.errors import UnsupportedStateError, abbreviate
 from ckptkit.formats.tree import Node
 from ckptkit.libraries import is_instance
-from ckptkit.state import loaders, modules, optimizers, parallelism, rng, settings
+from ckptkit.state import (
+    buckets,
+    flags,
+    gradients,
+    loaders,
+    modules,
+    optimizers,
+    parallelism,
+    rng,
+    saved_gradients,
+    settings,
+)
 from ckptkit.state.encode import Encoder
 from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.table import Freezing, Spread, TensorEntry
-from ckptkit.state.walk import Marker, Path, PerRank, is_stateful, show, without_proxy
+from ckptkit.state.walk import Marker, Path, PerRank, check_sharing, is_stateful, show, without_proxy
 
 RNG_PATH = ("$rng",)
 
@@ -42,6 +53,8 @@ class Captured:
     rng: Node | None = None
     accelerator_seed: str | None = None
     starting_values: dict[str, settings.Settings] = field(default_factory=dict)
+    autograd: dict[str, Any] = field(default_factory=dict)
+    """Plain JSON: the parameters' `requires_grad`, and DDP's buckets."""
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     partitions: dict[str, Partition] = field(default_factory=dict)
     features: set[str] = field(default_factory=set)
@@ -65,7 +78,10 @@ def capture(
     is_live: whether the state belongs to this process's run, so that its generators and settings go with it.
     """
     captured = Captured(not weights_only)
-    encoder = _ObjectEncoder(captured, state, alone).encoder
+    check_sharing({weights_entry: state.get(str(weights_entry))} if weights_only else state, ())
+    if is_live and not weights_only:
+        captured.warnings += gradients.check_reach(state)
+    encoder = _ObjectEncoder(captured, state, alone, with_gradients=is_live and not weights_only).encoder
     table = encoder.table
     captured.tensors, captured.with_nan, captured.features = table.listed, encoder.with_nan, encoder.features
     # The weights first: the rest may refer to their tensors, and they must stand alone.
@@ -91,15 +107,19 @@ def capture(
         states = rng.capture_globals()
         captured.rng, captured.accelerator_seed = encoder.encode(states, RNG_PATH), rng.accelerator_seed(states)
         captured.starting_values = settings.to_record(state)
+        captured.autograd = {
+            "requires_grad": flags.to_record(state),
+            "buckets": {} if alone else buckets.to_record(state),
+        }
     return captured
 
 
 class _ObjectEncoder:
     """Encodes what has a `state_dict()`, and the markers around it."""
 
-    def __init__(self, captured: Captured, state: Mapping[str, Any], alone: bool) -> None:
+    def __init__(self, captured: Captured, state: Mapping[str, Any], alone: bool, *, with_gradients: bool) -> None:
         self.encoder = Encoder(self._encode, device_indices=alone)
-        self._captured = captured
+        self._captured, self._with_gradients = captured, with_gradients
         self._names = ParameterNames(state)
         self._freezing: Freezing | None = None
         self._inside_object = False
@@ -124,6 +144,9 @@ class _ObjectEncoder:
             state, about = self.encoder.with_counterpart(lambda: self._encode_state(without_proxy(value), path))
             self._inside_object = False
             node = {"type": "object", "about": about, "state": state}
+            if self._with_gradients and about.get("kind") == "optimizer":
+                table.spread = outer[1]
+                node |= saved_gradients.encode(self.encoder, without_proxy(value), about, path)
         table.scan_for_nan, table.spread, self._freezing = outer
         return node
 
@@ -145,6 +168,7 @@ class _ObjectEncoder:
             captured.saves_parameters = captured.saves_parameters or not modules.saves_no_parameter(value, state)
         if isinstance(value, nn.Module) and modules.has_named_keys(state):
             return modules.encode_module(self.encoder, value, state, path, self._freezing), modules.about_module(value)
+        check_sharing(state, path)
         if isinstance(value, Optimizer) and optimizers.is_optimizer_state(state):
             return optimizers.encode_optimizer(self.encoder, value, state, path, self._names)
         if isinstance(value, SWALR):  # in torch 2.6 it holds a function, which the live one has too

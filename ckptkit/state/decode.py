@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ckptkit.errors import FormatError, UnsupportedStateError
 from ckptkit.formats.tree import Node
-from ckptkit.state import instances, restricted, rng, values
+from ckptkit.state import instances, packing, restricted, rng, values
 from ckptkit.state.encode import COLLECTIONS, FACTORIES, MAPPINGS
 from ckptkit.state.instances import SavedInstance
-from ckptkit.state.walk import NAMESPACES, SCALARS, Path, SavedObject, show
+from ckptkit.state.walk import NAMESPACES, SCALARS, Path, SavedObject, holds_only_scalars, show
 
 MapLocation = Callable[[Any, str], Any] | torch.device | str | dict[str, str] | None
 
@@ -26,7 +26,8 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeEr
 class Decoder:
     """Rebuilds values from their nodes. `tensors` may be stand-ins on the meta device.
 
-    keep_objects: mark what came from a `state_dict()` as a `SavedObject`, and leave instances without their class.
+    keep_objects: mark what came from a `state_dict()` as a `SavedObject`, leave instances without their class,
+    and leave long lists packed.
     live_classes: gives the classes of a live state by name, which may be used beside the allowed ones.
     """
 
@@ -53,6 +54,7 @@ class Decoder:
             **dict.fromkeys(("UninitializedParameter", "UninitializedBuffer"), self._uninitialized),
             "object": self._object,
             "instance": self._instance,
+            "packed": self._packed,
             "subclass": self._subclass,
             "own_shard": self._own_shard,
             "bytes": lambda node, path: self._bytes(node["data"]),
@@ -85,7 +87,9 @@ class Decoder:
 
     def _object(self, node: Any, path: Path) -> Any:
         state = self._decode(node["state"], path)
-        return SavedObject(state, dict(node["about"])) if self._keep_objects else state
+        if not self._keep_objects:
+            return state
+        return SavedObject(state, dict(node["about"]), self._decode(node.get("gradients"), path))
 
     @cached_property
     def classes(self) -> dict[str, type]:
@@ -157,6 +161,22 @@ class Decoder:
             raise TypeError("its items are no list")
         items = self._whole(nodes, path, as_key=True) if is_set else self._decode(nodes, path)
         return deque(items, node["maxlen"]) if node["type"] == "deque" else COLLECTIONS[node["type"]](items)
+
+    def _packed(self, node: Any, path: Path) -> Any:
+        parts = [
+            self._decode(part, path) if type(part) is list else self._tensors[part["name"]] for part in node["items"]
+        ]
+        if not all(
+            type(part) is list or (part.dim() == 1 and part.dtype in (torch.float64, torch.int64)) for part in parts
+        ):
+            raise ValueError("a packed list holds a tensor that is no vector of numbers")
+        is_plain = all(holds_only_scalars(part) for part in parts if type(part) is list)
+        packed, kind = packing.PackedList(parts), node["container"]
+        parts.clear()
+        if kind == "list" and is_plain and self._keep_objects and not self._is_in_key:
+            return packed
+        items = packed.unpack_into([])
+        return deque(items, node["maxlen"]) if kind == "deque" else items if kind == "list" else tuple(items)
 
     def _namespace(self, node: Any, path: Path) -> Any:
         namespace = next(kind for kind in NAMESPACES if kind.__name__ == node["type"])()

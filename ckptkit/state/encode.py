@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.formats.tree import MAX_DEPTH, Node
-from ckptkit.state import instances, parallelism, restricted, rng, values
+from ckptkit.state import instances, packing, parallelism, restricted, rng, values
 from ckptkit.state.table import Spread, TensorTable
-from ckptkit.state.walk import NAMESPACES, Path, leaves, show
+from ckptkit.state.walk import NAMESPACES, SEQUENCES, Path, check_sharing, leaves, show
 from ckptkit.tensors import accelerator
+from ckptkit.tensors.deferred import defer_numbers
 from ckptkit.tensors.memory import DTYPE_NAMES, is_dense
 from ckptkit.tensors.sharded import is_dtensor, local_part
 from ckptkit.tensors.transfers import INTEGERS_BY_SIZE
@@ -62,6 +63,8 @@ class Encoder:
             return value
         if len(path) > MAX_DEPTH:
             raise UnsupportedStateError(f"{show(path[:6])}... contains itself, or nests deeper than {MAX_DEPTH} levels")
+        if kind in SEQUENCES and len(value) >= packing.SHORTEST and (packed := self._packed(value, path)):
+            return packed
         if kind is list:
             return self.without_counterpart(lambda: self._elements(value, path))
         if MAPPINGS.get(kind.__name__) is kind:
@@ -112,10 +115,33 @@ class Encoder:
                 )
         return node
 
-    def _elements(self, items: Iterable[Any], path: Path) -> list[Node]:
+    def _packed(self, sequence: Any, path: Path) -> Node | None:
+        """A long sequence whose numbers go into tensors. Not among the weights, whose file other tools read."""
+        kind, table = type(sequence), self.table
+        items = list(sequence) if kind is deque else sequence
+        runs = [] if table.in_weights else list(packing.runs_in(items))
+        if not any(run.dtype for run in runs):
+            return None
+        outer, parts = (table.scan_for_nan, table.spread), []
+        for start, stop, dtype in runs:
+            if dtype is None:
+                elements = partial(self._elements, items[start:stop], path, start)
+                parts.append(elements() if kind is tuple else self.without_counterpart(elements))
+                continue
+            table.scan_for_nan = False
+            table.treat_as(Spread.UNKNOWN, table.spread)
+            parts.append(
+                {"type": "tensor", "name": table.add(defer_numbers(items, start, stop, dtype), (*path, start))}
+            )
+            table.scan_for_nan, table.spread = outer
+        self.features.add("packed-lists")
+        limit = {"maxlen": sequence.maxlen} if kind is deque else {}
+        return {"type": "packed", "container": kind.__name__, "items": parts, **limit}
+
+    def _elements(self, items: Iterable[Any], path: Path, start: int = 0) -> list[Node]:
         return [
             item if type(item) is int and abs(item) <= _EXACT_IN_JSON else self.encode(item, (*path, index))
-            for index, item in enumerate(items)
+            for index, item in enumerate(items, start)
         ]
 
     def _leaf(self, value: Any, path: Path) -> Node | None:
@@ -150,6 +176,8 @@ class Encoder:
         saved = instances.take_apart(value)
         if self._may_be_absent and saved.class_name not in self._allowed:
             self.not_allowed.setdefault(saved.class_name, path)
+        if saved.is_opaque:
+            check_sharing(saved.state, path)
         self.features.add("instances")
         contents = "state" if saved.is_opaque else "attributes"
         return {"type": "instance", "class": saved.class_name, contents: self.encode(saved.state, path)}

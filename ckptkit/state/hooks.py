@@ -16,9 +16,12 @@ from ckptkit.state import quantized
 from ckptkit.state.wrappers import Unwrapped
 from ckptkit.tensors.memory import has_plain_storage
 from ckptkit.tensors.sharded import is_dtensor
+from ckptkit.torch_private import METADATA
 
 # FSDP's and activation checkpointing's hooks only reshard or rename keys. bitsandbytes' only look at the scales.
 _HARMLESS = ("torch.distributed.", f"{quantized.LIBRARY}.")
+# These loaders only convert the keys of old versions.
+_NORMS = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
 
 
 class LoadingCode:
@@ -28,9 +31,15 @@ class LoadingCode:
         self._names = names
         has_own_loader = getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
         self.prefixes = {""} if has_own_loader or torch.__future__.get_swap_module_params_on_conversion() else set()
+        self.may_convert_keys = self.must_run = bool(self.prefixes)
+        """Whether it may accept other keys; and whether it has work to do even if every tensor is filled in place."""
         for prefix, child in module.named_modules(remove_duplicate=False):
-            if not all(each.startswith(_HARMLESS) for each in _homes_of_loaders(child)):
-                self.prefixes.add(names.prefix(prefix))
+            self.must_run = self.must_run or torch_private.has_load_post_hooks(child)
+            for home in _homes_of_loaders(child):
+                self.may_convert_keys = self.may_convert_keys or not home.startswith(_HARMLESS)
+                self.must_run = self.must_run or not home.startswith(_NORMS)
+                if not home.startswith(_HARMLESS + _NORMS):
+                    self.prefixes.add(names.prefix(prefix))
 
     def is_unobserved(self, key: str, value: Any) -> bool:
         """Whether no loading code sees this tensor, so that it can be filled in place.
@@ -53,14 +62,19 @@ class LoadingCode:
         owner = self._names.owner(key)
         if owner is None or key.rpartition(".")[2] in torch_private.own_parameters(owner):
             return False
-        stock = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm", *_HARMLESS)
-        return not all(each.startswith(stock) for each in _homes_of_loaders(owner))
+        return not all(each.startswith(_HARMLESS + _NORMS) for each in _homes_of_loaders(owner))
 
 
 class Trial(NamedTuple):
     missing: list[str]
     unexpected: list[str]
     has_loaded: bool
+    moved: dict[str, str]
+    """For each saved tensor that a parameter takes unchanged, that parameter's key."""
+
+
+class NeedsValuesError(Exception):
+    """A module's loading code has asked a stand-in for its values."""
 
 
 def try_loading(module: nn.Module, saved: Mapping[str, Any]) -> Trial | None:
@@ -71,22 +85,33 @@ def try_loading(module: nn.Module, saved: Mapping[str, Any]) -> Trial | None:
         return None
     hollow = {id(each): torch.empty(each.shape, dtype=each.dtype, device="meta") for each in originals}
     hollow |= {id(each): nn.Parameter(hollow[id(each)], requires_grad=False) for each in module.parameters()}
+    saved_keys, moved = {id(value): key for key, value in saved.items()}, {}
+
+    def note_moves(child: nn.Module, state: Mapping[str, Any], prefix: str, *others: Any) -> None:
+        for key in (prefix + name for name in torch_private.own_parameters(child)):
+            if key not in saved and key in state and id(state[key]) in saved_keys:
+                moved[saved_keys[id(state[key])]] = key
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a copy onto the meta device does nothing
             twin = copy.deepcopy(module, hollow)
+            for child in twin.modules():
+                child.register_load_state_dict_pre_hook(note_moves)  # type: ignore[no-untyped-call]
             keys = twin.load_state_dict(as_state_dict(saved), strict=False)
-    except Exception:  # the module's own code may raise anything, and plain matching then says what differs
+    except Exception as error:  # the module's own code may raise anything, and plain matching then says what differs
+        if "meta" in str(error).lower() and any(isinstance(each, Tensor) and each.is_meta for each in saved.values()):
+            raise NeedsValuesError from error
         return None
     missing, unexpected = (list(keys.missing_keys), list(keys.unexpected_keys)) if keys else ([], [])
-    return Trial(missing, unexpected, not set(missing).issuperset(twin.state_dict()))
+    return Trial(missing, unexpected, not set(missing).issuperset(twin.state_dict()), moved)
 
 
 def as_state_dict(saved: Mapping[str, Any]) -> Any:
     """A copy that a loader may change."""
     state: Any = OrderedDict(saved)
-    if hasattr(saved, "_metadata"):
-        state._metadata = copy.deepcopy(saved._metadata)
+    if hasattr(saved, METADATA):
+        setattr(state, METADATA, copy.deepcopy(getattr(saved, METADATA)))
     return state
 
 

@@ -71,6 +71,11 @@ def allowed_classes() -> dict[str, type]:
     return {name: cls for cls, alias in pairs if isinstance(cls, type) for name in (name_of(cls), alias) if name}
 
 
+def is_ordinary(cls: type) -> bool:
+    """Whether all that an instance holds lies in its attributes, as with any class that is written in Python alone."""
+    return cls.__new__ is object.__new__  # type: ignore[comparison-overlap]
+
+
 def is_opaque(cls: type) -> bool:
     return kind_of(cls) in ("enum", "omegaconf") or _has_own(cls, "__getstate__")
 
@@ -108,8 +113,13 @@ def attributes_of(value: Any) -> dict[str, Any]:
         others = {**(value.__pydantic_extra__ or {}), **(value.__pydantic_private__ or {})}
         return {**vars(value), **others, _FIELDS_GIVEN: sorted(value.model_fields_set)}
     fields = cls.__attrs_attrs__ if kind == "attrs" else dataclasses.fields(cls) if kind == "dataclass" else ()
-    in_slots = {each.name: getattr(value, each.name) for each in fields if hasattr(value, each.name)}
+    names = [each.name for each in fields] if kind else _slots_of(cls)
+    in_slots = {name: getattr(value, name) for name in names if hasattr(value, name)}
     return in_slots | getattr(value, "__dict__", {})
+
+
+def _slots_of(cls: type) -> list[str]:
+    return [name for base in cls.__mro__ for name, each in vars(base).items() if inspect.ismemberdescriptor(each)]
 
 
 def as_plain(saved: SavedInstance) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from torch import nn
 
 from ckptkit.state import instances, loaders
-from ckptkit.state.walk import children, is_stateful, leaves
+from ckptkit.state.walk import is_stateful, leaves
 
 
 def classes_in(state: Mapping[str, Any]) -> dict[str, type]:
@@ -27,8 +27,8 @@ def classes_in(state: Mapping[str, Any]) -> dict[str, type]:
                 pending += [instances.take_apart(value).state] * instances.is_opaque(kind)
             if isinstance(value, set | frozenset):
                 pending.append(list(value))
-            elif keys := [key for key in children(value) or () if instances.kind_of(type(key))]:
-                pending.append(keys)
+            elif isinstance(value, Mapping):
+                pending.append([key for key in value if instances.kind_of(type(key))])
     return found
 
 

@@ -1,7 +1,7 @@
 """Matching saved data to a live state: what is filled in place, and what is written back."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from ckptkit import torch_private
 from ckptkit.errors import StateMismatchError
-from ckptkit.state import instances, loaders, rng
+from ckptkit.state import instances, loaders, rng, values
 from ckptkit.state.decode import Decoder
 from ckptkit.state.instances import SavedInstance
 from ckptkit.state.objects import describe, plan_object
 from ckptkit.state.optimizers import is_optimizer_state
+from ckptkit.state.packing import PackedList
 from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.placement import Placer
 from ckptkit.state.plan import Plan, Stage
@@ -28,6 +30,7 @@ from ckptkit.state.walk import (
     Path,
     PerRank,
     SavedObject,
+    holds_only_scalars,
     is_stateful,
     leaves,
     show,
@@ -44,6 +47,7 @@ def match(
     matcher = _Matcher(plan, Placer(plan, decoder, state), ParameterNames(state), weights_entry)
     try:
         matcher.entries(state, saved, (), is_model=False)
+        matcher.optimizers()
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # saved data may have any form at all
         raise StateMismatchError(f"the checkpoint cannot be matched, and nothing was changed: {error!r}") from error
     return plan
@@ -77,6 +81,15 @@ class _Matcher:
         self._names = names
         self._weights_entry = weights_entry
         self._filled_from: dict[Any, Any] = {}
+        self._optimizers: list[tuple[Any, Callable[[], None]]] = []
+        self._allowed = set(instances.allowed_classes().values())
+        self._is_in_allowed_object = False
+
+    def optimizers(self) -> None:
+        """Match the optimizers that `entries` has met. They come last, since a module's hooks may rename parameters."""
+        for entry, plan_one in self._optimizers:
+            self._placer.entry = entry
+            plan_one()
 
     def entries(self, live: Any, saved: Mapping[Any, Any], path: Path, *, is_model: bool) -> None:
         for key in saved:
@@ -107,10 +120,15 @@ class _Matcher:
             new = self._value(live.obj, saved, path, fixed=fixed)
             return live if new is live.obj else PerRank(new)
         if isinstance(live, Tensor) and isinstance(saved, Tensor):
-            return self._tensor(live, saved, path, fixed or _is_anchor(live), any_shape)
+            self.plan.loaded_entries.add(path[0])
+            return self._tensor(live, saved, path, fixed or _is_anchor(live), any_shape or self._is_in_allowed_object)
         loaders.refuse_bare(live, path)
         if is_stateful(live):
-            plan_object(self.plan, self._placer, self._names, without_proxy(live), saved, path)
+            plan_one = partial(plan_object, self.plan, self._placer, self._names, without_proxy(live), saved, path)
+            if isinstance(without_proxy(live), Optimizer):
+                self._optimizers.append((self._placer.entry, plan_one))
+            else:
+                plan_one()
             return live
         if instances.kind_of(kind := type(live)) and kind is type(saved):  # as torch's restricted loader gives it
             saved = instances.take_apart(saved)
@@ -130,15 +148,56 @@ class _Matcher:
             saved = saved.state
         if type(live) in rng.GENERATOR_KINDS and type(live) is type(saved):
             return self._generator(live, saved, path)
+        if self._is_in_allowed_object and saved is not None and self._filled_from.get(id(live)) is saved:
+            return live
         if isinstance(live, Mapping) and isinstance(saved, Mapping):
             return self._mapping(live, saved, path, fixed)
         if isinstance(live, NAMESPACES) and type(live) is type(saved):
             return live if self._mapping(vars(live), vars(saved), path, fixed) is vars(live) else saved
+        if (
+            isinstance(saved, PackedList)
+            and type(live) is list
+            and not _holds_anchor(live)
+            and self._may_fill(id(live), saved)
+        ):
+            self.plan.add(Stage.OTHERS, path, partial(saved.unpack_into, live))
+            return live
         if isinstance(live, SEQUENCES) and isinstance(saved, SEQUENCES):
             return self._sequence(live, saved, path)
         if type(live) is type(saved) and self._fill_flat(live, saved, path):
             return live
+        if kind is type(saved) and kind in self._allowed and instances.is_ordinary(kind) and not values.encode(live):
+            return self._allowed_object(live, saved, path)
         return self._replace(live, saved, path)
+
+    def _allowed_object(self, live: Any, saved: Any, path: Path) -> Any:
+        """Fill an object in place from the one that torch's restricted loader has built. Its tensors may have grown."""
+        if self._filled_from.get(id(live)) is saved:  # met again, perhaps inside itself
+            return live
+        if not self._may_fill(id(live), saved):
+            return saved
+        kind, outer = type(live), self._is_in_allowed_object
+        if instances.is_opaque(kind) and hasattr(kind, "__setstate__"):
+            parts = instances.take_apart(saved)
+            parts.state = self._placer.place(parts.state, instances.take_apart(live).state)
+        else:
+            parts = SavedInstance(instances.name_of(kind), instances.attributes_of(saved))
+            self._is_in_allowed_object = True
+            self._attributes(live, parts, path)
+            self._is_in_allowed_object = outer
+        self.plan.add(Stage.OTHERS, path, lambda: instances.fill(live, parts))
+        return live
+
+    def _attributes(self, live: Any, saved: SavedInstance, path: Path) -> bool:
+        """Put in `saved` what each attribute should be afterwards. Whether any is to become another object."""
+        present = instances.attributes_of(live)
+        for name in () if instances.is_opaque(type(live)) else present.keys() - saved.state.keys():
+            self.plan.keeps_its_value(show((*path, name)), is_object=_holds_anchor(present[name]))
+        saved.state = {
+            name: self._value(present[name], value, (*path, name)) if name in present else self._placer.place(value)
+            for name, value in saved.state.items()
+        }
+        return not all(name in present and value is present[name] for name, value in saved.state.items())
 
     def _replace(self, live: Any, saved: Any, path: Path) -> Any:
         if saved is None and _holds_anchor(live):
@@ -148,6 +207,7 @@ class _Matcher:
         elif _holds_anchor(live) or _holds_object(saved):
             self.plan.conflict(f"{show(path)} is {describe(live)} here, and {describe(saved)} in the checkpoint")
         else:
+            self.plan.loaded_entries.add(path[0])
             return self._placer.place(saved, live)
         return live
 
@@ -161,16 +221,8 @@ class _Matcher:
             return live
         if saved.is_opaque:
             saved.state = self._placer.place(saved.state, instances.take_apart(live).state)
-        else:
-            present = instances.attributes_of(live)
-            for name in present.keys() - saved.state.keys():
-                self.plan.keeps_its_value(show((*path, name)), is_object=_holds_anchor(present[name]))
-            saved.state = {
-                name: self._value(present[name], value, (*path, name)) if name in present else self._placer.place(value)
-                for name, value in saved.state.items()
-            }
-            if all(name in present and value is present[name] for name, value in saved.state.items()):
-                return live
+        elif not self._attributes(live, saved, path):
+            return live
         if instances.is_frozen(live) or not self._may_fill(id(live), saved):
             return instances.build(kind, saved, live)
         self.plan.add(Stage.OTHERS, path, lambda: instances.fill(live, saved))
@@ -223,7 +275,9 @@ class _Matcher:
     def _mapping(self, live: Any, saved: Any, path: Path, fixed: bool) -> Any:
         # A module's state_dict() shares the module's memory, so filling it does restore the module.
         is_model = bool(live) and (
-            fixed or path == (self._weights_entry,) or (isinstance(live, OrderedDict) and "_metadata" in vars(live))
+            fixed
+            or path == (self._weights_entry,)
+            or (isinstance(live, OrderedDict) and torch_private.METADATA in vars(live))
         )
         if is_model or _holds_anchor(live) or _holds_object(saved):
             self.entries(live, saved, path, is_model=is_model)
@@ -257,6 +311,9 @@ class _Matcher:
             or not (isinstance(live, tuple) or self._may_fill(id(live), saved))
         ):
             return self._placer.place(saved, live)
+        elif not isinstance(live, tuple) and holds_only_scalars(saved):
+            self.plan.add(Stage.OTHERS, path, partial(_refill, live, saved))
+            return live
         items = [
             self._value(old, new, (*path, index), any_shape=not is_structure)
             for index, (old, new) in enumerate(zip(live, saved, strict=False))

@@ -19,6 +19,7 @@ from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
 from ckptkit.tensors import accelerator
 from ckptkit.tensors.memory import has_plain_storage
 from ckptkit.tensors.sharded import is_dtensor
+from ckptkit.torch_private import EXTRA_STATE, METADATA
 
 
 def plan_module(
@@ -37,21 +38,16 @@ def plan_module(
         saved_keys = _guess_wrapped_keys(saved_keys, saved) or saved_keys
     saved_keys = _with_ties(saved_keys, live, saved)
     saved_keys = {key: name for key, name in saved_keys.items() if not plan.is_skipped(name)}
-    fits = set(saved_keys.values()) == saved.keys() and all(
-        getattr(live[key], "shape", None) == getattr(saved[name], "shape", None)
-        for key, name in saved_keys.items()
-        if not is_lazy(live[key]) and not is_lazy(saved[name])
-    )
-    layers = quantized.layers_of(module, names)
-    if (
-        plan.trusts_hooks
-        and code.prefixes
-        and not (fits or layers)
-        and _plan_by_hooks(plan, placer, names, saved, path)
-    ):
-        return
+    claimed, layers = set(saved_keys.values()), quantized.layers_of(module, names)
+    if code.may_convert_keys and not layers:
+        misfits = (claimed ^ saved.keys()) | {
+            name
+            for key, name in saved_keys.items()
+            if name in saved and _differ_in_shape(live[key], saved[name]) and not code.resizes_itself(key)
+        }
+        if misfits and _plan_by_hooks(plan, placer, names, saved, misfits, path):
+            return
 
-    claimed = set(saved_keys.values())
     for key in saved:
         if key not in claimed:
             plan.unexpected(f"{label}.{key}")
@@ -64,10 +60,11 @@ def plan_module(
             continue
         here, value = live[key], saved[saved_key]
         plan.claimed.add(f"{label}.{saved_key}")
-        plan.loads_any_tensor = plan.loads_any_tensor or isinstance(value, Tensor | tuple)
+        if isinstance(value, Tensor | tuple):
+            plan.loaded_entries.add(path[0])
         if saved_key in scales:
             continue
-        if key.endswith("_extra_state"):
+        if key.endswith(EXTRA_STATE):
             incoming[key] = placer.place(value, here, default=_device_of(names.owner(key)))
             continue
         _compare(plan, f"{label}.{saved_key}", here, value, code.resizes_itself(key))
@@ -83,29 +80,42 @@ def plan_module(
             incoming[key] = placer.shard(value, here, on_host=True)
         else:
             incoming[key] = placer.on_host(value)
-    metadata = getattr(saved, "_metadata", None)
+    if not code.must_run and all(isinstance(value, Tensor) and value is live[key] for key, value in incoming.items()):
+        return  # torch's load would do nothing, in a time that grows with the square of a module's children
+    metadata = getattr(saved, METADATA, None)
     if metadata is None or not claimed <= set(map(names.key, live)):
-        incoming._metadata = getattr(live, "_metadata", None)  # the keys fit, so no old layout needs converting
+        metadata = getattr(live, METADATA, None)  # the keys fit, so no old layout needs converting
     else:
-        prefixes = getattr(live, "_metadata", metadata)
-        incoming._metadata = {prefix: metadata.get(names.prefix(prefix), prefixes[prefix]) for prefix in prefixes}
+        prefixes = getattr(live, METADATA, metadata)
+        metadata = {prefix: metadata.get(names.prefix(prefix), prefixes[prefix]) for prefix in prefixes}
+    setattr(incoming, METADATA, metadata)
     leniency: dict[str, Any] = {} if len(incoming) == len(live) else {"strict": False}
     plan.add(Stage.MODULES, path, lambda: module.load_state_dict(incoming, **leniency))
 
 
-def _plan_by_hooks(plan: Plan, placer: Placer, names: Unwrapped, saved: Mapping[str, Any], path: Path) -> bool:
-    """Leave keys that don't fit to the module's own hooks, if a trial shows that those convert them."""
+def _plan_by_hooks(
+    plan: Plan, placer: Placer, names: Unwrapped, saved: Mapping[str, Any], misfits: set[str], path: Path
+) -> bool:
+    """Leave the load to the module's own hooks, if a trial shows that those convert some of the `misfits`."""
     label, module = ".".join(map(str, path)), names.inner
-    if any(Unwrapped(module).key(key) != key for key in module.state_dict()):
+    inner_names = Unwrapped(module)
+    if any(inner_names.key(key) != key for key in module.state_dict()):
         return False
-    if (trial := hooks.try_loading(module, saved)) is None or not trial.has_loaded:
+    try:
+        trial = hooks.try_loading(module, saved)
+    except hooks.NeedsValuesError:
+        plan.needing_values.add(path[0])
+        return False
+    if trial is None or not trial.has_loaded or misfits <= {*trial.missing, *trial.unexpected}:
         return False
     for key in trial.missing:
         if not plan.is_skipped(key):
             plan.missing(f"{label}.{key}")
     for key in trial.unexpected:
         plan.unexpected(f"{label}.{key}")
-    plan.loads_any_tensor = True
+    plan.claimed.update(f"{label}.{key}" for key in saved.keys() - set(trial.unexpected))
+    plan.renamed |= {f"{label}.{old}": f"{label}.{new}" for old, new in trial.moved.items()}
+    plan.loaded_entries.add(path[0])
     plan.add(
         Stage.MODULES, path, partial(module.load_state_dict, placer.on_host(hooks.as_state_dict(saved)), strict=False)
     )
@@ -173,6 +183,10 @@ def _compare(plan: Plan, label: str, live: Any, saved: Any, any_shape: bool) -> 
         plan.conflict(f"{label} is {live.layout} here, and {saved.layout} in the checkpoint")
     elif live.dtype != saved.dtype:
         plan.converted(label, saved.dtype, live.dtype)
+
+
+def _differ_in_shape(live: Any, saved: Any) -> bool:
+    return not (is_lazy(live) or is_lazy(saved)) and getattr(live, "shape", None) != getattr(saved, "shape", None)
 
 
 def _are_tensors(*values: Any) -> bool:

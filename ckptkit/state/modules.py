@@ -1,8 +1,9 @@
 """Saving an nn.Module under unwrapped names."""
 
+import math
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,14 +11,15 @@ from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
 from ckptkit import torch_private
-from ckptkit.errors import UnsupportedStateError
+from ckptkit.errors import UnsupportedStateError, abbreviate
 from ckptkit.formats.tree import Node
 from ckptkit.state import quantized
 from ckptkit.state.encode import Encoder
 from ckptkit.state.table import Freezing, Spread
-from ckptkit.state.walk import Path, show
+from ckptkit.state.walk import Path, check_sharing, show
 from ckptkit.state.wrappers import Unwrapped
 from ckptkit.tensors.memory import has_plain_storage
+from ckptkit.torch_private import EXTRA_STATE, METADATA
 
 # torch's, timm's and ema-pytorch's averaging wrappers, and the child in which they keep the model.
 AVERAGING_CLASS = re.compile("EMA|Ema(?![a-z])")
@@ -37,10 +39,15 @@ def encode_module(
     plain.update((names.key(key), value) for key, value in state.items())
     if len(plain) != len(state):
         raise UnsupportedStateError(f"{show(path)} has a wrapper with keys of its own that its module has too")
-    if isinstance(state, OrderedDict) and hasattr(state, "_metadata"):
+    if isinstance(state, OrderedDict) and (metadata := getattr(state, METADATA, None)) is not None:
         # A wrapper comes before its module, so the module's entry wins.
-        plain._metadata = OrderedDict((names.prefix(prefix), about) for prefix, about in state._metadata.items())
+        setattr(plain, METADATA, OrderedDict((names.prefix(prefix), about) for prefix, about in metadata.items()))
     parameters = dict(names.parameters())
+    if hollow := [key for key, each in parameters.items() if _is_placeholder(each, plain.get(key))]:
+        raise UnsupportedStateError(
+            f"{show(path)} has ZeRO-3's placeholders for {abbreviate(hollow, 3)}, and its state_dict() gives no "
+            "element of them. Gather all of its parameters first."
+        )
     # A hook may have renamed a parameter; it is still the same memory.
     addresses = set(map(address_of, parameters.values())) - {0} if parameters.keys() - plain.keys() else set()
     table, outer = encoder.table, encoder.table.spread
@@ -50,15 +57,34 @@ def encode_module(
 
     def encode_value(key: str, value: Any) -> Node:
         is_parameter = key in parameters or (bool(addresses) and address_of(value) in addresses)
-        other = Spread.UNKNOWN if key.endswith("_extra_state") else Spread.BUFFER
+        other = Spread.UNKNOWN if key.endswith(EXTRA_STATE) else Spread.BUFFER
         table.treat_as(Spread.REPLICATED if is_parameter else other, outer)
         table.scan_for_nan = is_parameter and key not in scales
         table.freezing = (freezing, len(path)) if freezing and key in frozen else None
+        if not isinstance(value, Tensor):
+            check_sharing(value, (*path, key))
         node = encoder.encode(value, (*path, key))
         table.freezing = None
         return node
 
     return encoder.mapping(plain, path, encode_value)
+
+
+def _is_placeholder(parameter: Tensor, saved: Any) -> bool:
+    is_cut_up = math.prod(getattr(parameter, "ds_shape", (0,))) > 0
+    return is_cut_up and isinstance(saved, Tensor) and not saved.numel()
+
+
+def modules_in(found: Iterable[tuple[Path, Any]]) -> Iterator[tuple[str, nn.Module]]:
+    """Each module at or below these leaves of a state, under its entry's name and its unwrapped path.
+
+    A wrapper has the name of the module inside it, and comes first.
+    """
+    for path, leaf in found:
+        if isinstance(leaf, nn.Module):
+            entry, names = ".".join(map(str, path)), Unwrapped(leaf)
+            for prefix, module in leaf.named_modules():
+                yield f"{entry}.{plain}" if (plain := names.prefix(prefix)) else entry, module
 
 
 def about_module(module: nn.Module) -> dict[str, Any]:

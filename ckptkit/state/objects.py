@@ -18,6 +18,8 @@ from ckptkit.state.walk import Path, SavedObject, leaves, show
 
 
 def plan_object(plan: Plan, placer: Placer, names: ParameterNames, live: Any, saved: Any, path: Path) -> None:
+    if type(saved) is type(live):  # from inside an object of an allowed class
+        saved = loaders.state_dict_of(saved)
     state, about = (saved.state, saved.about) if isinstance(saved, SavedObject) else (saved, {})
     kind = about.get("kind")
     parallelism.refuse_unsupported(live, path)
@@ -29,10 +31,11 @@ def plan_object(plan: Plan, placer: Placer, names: ParameterNames, live: Any, sa
         else:
             plan.conflict(f"{show(path)} is a module here, and {describe(saved)} in the checkpoint")
     elif isinstance(live, Optimizer) and optimizers.is_optimizer_state(state):
-        plan_optimizer(plan, placer, live, state, about, path, names)
+        plan_optimizer(plan, placer, live, SavedObject(state, about, getattr(saved, "gradients", None)), path, names)
     elif _is_another_kind(live, state, about):
         plan.conflict(f"{show(path)} is a {type(live).__name__} here, and {describe(saved)} in the checkpoint")
     else:
+        plan.loaded_entries.add(path[0])
         needs_guide = any(isinstance(each, Tensor | SavedInstance) for _, each in leaves(state, containers=True))
         state = placer.place(state, loaders.present_state(live) if needs_guide else None)
         plan.add(Stage.OTHERS, path, lambda: loaders.load_into(live, state))

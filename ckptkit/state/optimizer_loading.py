@@ -17,6 +17,13 @@ from ckptkit.tensors.accelerator import HOST
 from ckptkit.tensors.sharded import is_dtensor
 
 
+class _Positions(list[int]):
+    """A group's consecutive positions. torch searches them once for each tensor, which must not take linear time."""
+
+    def __contains__(self, position: Any) -> bool:
+        return bool(self) and type(position) is int and self[0] <= position <= self[-1]
+
+
 class OptimizerLoad:
     """The state dict that an optimizer is going to get. `indices` are those of the saved parameters."""
 
@@ -57,10 +64,10 @@ class OptimizerLoad:
             self._exact.append((parameter, state))
 
     def add_group(
-        self, live: dict[str, Any], saved: dict[str, Any], positions: list[int], given_names: list[str | None]
+        self, live: dict[str, Any], saved: dict[str, Any], positions: range, given_names: list[str | None]
     ) -> None:
         settings = {key: value for key, value in saved.items() if key not in ("params", "param_names")}
-        group = {**self._placer.place(settings, live), "params": positions}
+        group = {**self._placer.place(settings, live), "params": _Positions(positions)}
         if "param_names" not in live and given_names and all(given_names):  # else torch keeps the live ones
             group["param_names"] = given_names
         self._incoming["param_groups"].append(group)

@@ -1,18 +1,19 @@
 """Planning an optimizer's restore: which saved parameter and group belongs to which live one."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ckptkit.errors import abbreviate
-from ckptkit.state import parallelism
+from ckptkit.state import parallelism, saved_gradients
 from ckptkit.state.optimizer_loading import OptimizerLoad
 from ckptkit.state.optimizers import algorithm_of, shape_of
 from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.placement import Placer
 from ckptkit.state.plan import Plan, Stage
-from ckptkit.state.walk import Path, leaves, show
+from ckptkit.state.walk import Path, SavedObject, leaves, show
 
 
 class _SavedParameter(NamedTuple):
@@ -28,12 +29,12 @@ def plan_optimizer(
     plan: Plan,
     placer: Placer,
     optimizer: Optimizer,
-    saved: dict[str, Any],
-    about: dict[str, Any],
+    saved_object: SavedObject,
     path: Path,
     names: ParameterNames,
 ) -> None:
-    saved_parameters, is_merged = _saved_parameters(saved, about), bool(about.get("merged"))
+    saved, about = saved_object.state, saved_object.about
+    saved_parameters, is_merged = _saved_parameters(saved, about, plan.renamed), bool(about.get("merged"))
     added = [] if is_merged else _added_groups(optimizer, len(saved["param_groups"]), saved_parameters, names)
     groups = [*optimizer.param_groups, *({"params": parameters} for parameters in added)]
     if problem := _incompatibility(optimizer, saved, about, len(groups)):
@@ -42,6 +43,11 @@ def plan_optimizer(
     label = ".".join(map(str, path))
     live = [(number, parameter) for number, group in enumerate(groups) for parameter in group["params"]]
     partners = _pair_up(live, saved_parameters, names)
+    if lost := _lost_parameters(live, saved_parameters, partners, names):
+        plan.conflict(
+            f"{show(path)} held {abbreviate(lost, 3)} at the save, and now holds other tensors in their place, so it "
+            "would not train them. Build the optimizer after the last change to the model's parameters"
+        )
     paired = {partner.index for partner in partners.values()}
     for each in saved_parameters:
         (plan.claimed.add if each.index in paired else plan.unexpected)(
@@ -66,13 +72,35 @@ def plan_optimizer(
     if isinstance(optimizer, LBFGS) and [partners.get(i) for i in range(len(live))] != saved_parameters:
         plan.conflict(f"{show(path)} has its parameters in another order, and LBFGS keeps them in one flat vector")
 
+    end = 0
     for number, group in enumerate(groups):
-        positions = [position for position, each in enumerate(live) if each[0] == number]
+        positions = range(end, end := end + len(group["params"]))
         given_names = [partners[i].given_name if i in partners else None for i in positions]
         load.add_group(group, saved["param_groups"][sources[number]], positions, given_names)
     plan.add(Stage.OPTIMIZERS, path, load.run)
+    by_index = {partner.index: live[position][1] for position, partner in partners.items()}
+    by_position = {i: by_index[each.index] for i, each in enumerate(saved_parameters) if each.index in by_index}
+    saved_gradients.plan_restore(plan, placer, optimizer, saved_object, by_position, path)
     if "frozen" in about:
         _note_frozen(plan, path, {partner.name: live[i][1] for i, partner in partners.items()}, about["frozen"])
+
+
+def _lost_parameters(
+    live: list[tuple[int, Tensor]],
+    saved: list[_SavedParameter],
+    partners: dict[int, _SavedParameter],
+    names: ParameterNames,
+) -> list[str]:
+    """The state's parameters that the optimizer held, if it now has tensors from outside the state in their place."""
+    strays = [position for position, (_, parameter) in enumerate(live) if names.is_outside(parameter)]
+    replaced = [partners[position].name for position in strays if position in partners]
+    lost = [name for name in replaced if name and names.has_holder_of(name)]
+    if len(replaced) < len(strays):
+        paired = {partner.index for partner in partners.values()}
+        lost += [
+            each.name for each in saved if each.name and each.index not in paired and names.find(each.name) is not None
+        ]
+    return lost
 
 
 def _added_groups(
@@ -92,7 +120,8 @@ def _added_groups(
 
 def _note_frozen(plan: Plan, path: Path, by_name: dict[str | None, Tensor], frozen_at_save: list[str]) -> None:
     known = set(frozen_at_save)
-    if frozen := [name for name, each in by_name.items() if name and not each.requires_grad and name not in known]:
+    staying = (name for name, each in by_name.items() if not each.requires_grad and id(each) not in plan.unfrozen)
+    if frozen := [name for name in staying if name and name not in known]:
         plan.notes.append(
             f"{abbreviate(frozen, 4)} were trainable at the save and are frozen now, so {show(path)} will leave them "
             "as they are. To go on training them, call requires_grad_(True) on them before the restore."
@@ -113,7 +142,7 @@ def _incompatibility(optimizer: Optimizer, saved: dict[str, Any], about: dict[st
     return None
 
 
-def _saved_parameters(saved: dict[str, Any], about: dict[str, Any]) -> list[_SavedParameter]:
+def _saved_parameters(saved: dict[str, Any], about: dict[str, Any], renamed: dict[str, str]) -> list[_SavedParameter]:
     noted = iter(about.get("parameters", ()))
     parameters = []
     for number, group in enumerate(saved["param_groups"]):
@@ -121,7 +150,9 @@ def _saved_parameters(saved: dict[str, Any], about: dict[str, Any]) -> list[_Sav
         for index in group["params"]:
             name, shape, dtype = next(noted, (None, None, None))
             name = name and name.replace("._forward_module.", ".")  # format 1 kept the name of Fabric's wrapper
-            parameters.append(_SavedParameter(index, number, name, shape, dtype, next(given_names, None)))
+            parameters.append(
+                _SavedParameter(index, number, renamed.get(name, name), shape, dtype, next(given_names, None))
+            )
     return parameters
 
 
@@ -138,9 +169,14 @@ def _pair_up(
         if name := next((name for name in names.of(parameter) if name in by_name), None):
             partners[position] = by_name.pop(name)
     taken = {partner.index for partner in partners.values()}
-    for group in {group for group, _ in live}:
-        positions = [i for i, (number, _) in enumerate(live) if number == group and i not in partners]
-        rest = [each for each in saved if each.group == group and each.index not in taken]
+    unpaired: dict[int, tuple[list[int], list[_SavedParameter]]] = defaultdict(lambda: ([], []))
+    for position, (number, _) in enumerate(live):
+        if position not in partners:
+            unpaired[number][0].append(position)
+    for each in saved:
+        if each.index not in taken:
+            unpaired[each.group][1].append(each)
+    for positions, rest in unpaired.values():
         if len(positions) == len(rest):
             for position, each in zip(positions, rest, strict=True):
                 if not (each.name and names.of(live[position][1])):

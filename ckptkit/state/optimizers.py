@@ -47,11 +47,19 @@ def encode_optimizer(
     def encode_state(index: Any, item: Any) -> Node:
         return encoder.encode(item, (*path, labels.get(index, index)))
 
+    def encode_group(group: dict[str, Any], where: Path) -> Node:
+        def encode_setting(key: str, value: Any) -> Node:
+            # The indices are never packed, since trees are merged by them.
+            is_indices = key == "params" and all(type(each) is int for each in value)
+            return list(value) if is_indices else encoder.encode(value, (*where, key))
+
+        return encoder.mapping(group, where, encode_setting)
+
     def encode_part(key: str, part: Any) -> Node:
         table.scan_for_nan = key != "param_groups"
         table.treat_as(Spread.REPLICATED if table.scan_for_nan else Spread.UNKNOWN, outer)
         if key == "param_groups":  # a list, but the live optimizer has its counterpart
-            return [encoder.encode(group, (*path, key, number)) for number, group in enumerate(part)]
+            return [encode_group(group, (*path, key, number)) for number, group in enumerate(part)]
         if key != "state":
             return encoder.encode(part, (*path, key))
         return encoder.without_counterpart(lambda: encoder.mapping(part, path, encode_state))

@@ -1,6 +1,7 @@
 """torch's own ways to split a model or an optimizer over ranks. Looked up, never imported."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,14 +36,16 @@ def is_old_shard(value: Any) -> bool:
 
 
 def has_dtensors(value: Any) -> bool:
-    """Whether an entry of a state holds DTensors, directly or as parameters."""
+    return any(True for _ in dtensors_in(value))
+
+
+def dtensors_in(value: Any) -> Iterator[Any]:
+    """The DTensors that an entry of a state holds, directly or as parameters."""
     for _, leaf in leaves(value):
         tensors = leaf.parameters() if isinstance(leaf, nn.Module) else [leaf]
         if isinstance(leaf, Optimizer):
             tensors = [parameter for group in leaf.param_groups for parameter in group["params"]]
-        if any(map(is_dtensor, tensors)):
-            return True
-    return False
+        yield from filter(is_dtensor, tensors)
 
 
 def is_divided(value: Any) -> bool:

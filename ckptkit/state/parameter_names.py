@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ckptkit import torch_private
 from ckptkit.state import parallelism
 from ckptkit.state.walk import leaves
 from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
+from ckptkit.tensors.memory import has_plain_storage
+from ckptkit.tensors.sharded import is_dtensor
 
 
 class ParameterNames:
@@ -22,6 +25,14 @@ class ParameterNames:
 
     def find(self, name: str | None) -> Tensor | None:
         return self._by_name.get(name)
+
+    def is_outside(self, parameter: Tensor) -> bool:
+        """Whether the state holds neither the parameter nor its memory, as a module's `state_dict()` would."""
+        return id(parameter) not in self._places and _memory_of(parameter) not in self._memories
+
+    def has_holder_of(self, name: str) -> bool:
+        """Whether the state has the module or tensor under which a parameter was saved with this name."""
+        return any(name == entry or name.startswith(f"{entry}.") for entry in self._holders)
 
     def unwrap(self, parameter: Tensor, name: str) -> str:
         """An entry of `param_names` as the unwrapped model would give it."""
@@ -41,8 +52,21 @@ class ParameterNames:
         return places
 
     @cached_property
+    def _memories(self) -> set[int]:
+        return {_memory_of(tensor) for tensor, _ in self._places.values()}
+
+    @cached_property
+    def _holders(self) -> set[str]:
+        return {entry for _, places in self._places.values() for entry, _ in places}
+
+    @cached_property
     def _by_name(self) -> dict[str | None, Tensor]:
         return {_joined(*place): tensor for tensor, places in self._places.values() for place in places}
+
+
+def _memory_of(tensor: Tensor) -> int:
+    local = torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
+    return torch_private.storage_id(local) if has_plain_storage(local) else id(tensor)
 
 
 def _joined(entry: str, key: str) -> str:

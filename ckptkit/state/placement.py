@@ -13,18 +13,20 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ckptkit import torch_private
+from ckptkit.errors import CheckpointError
 from ckptkit.formats.shards import Box
 from ckptkit.state import instances
 from ckptkit.state.decode import Decoder, not_allowed
 from ckptkit.state.instances import SavedInstance
+from ckptkit.state.packing import PackedList
 from ckptkit.state.plan import Plan
 from ckptkit.state.rng import accelerator_in_use
-from ckptkit.state.walk import NAMESPACES, SCALARS, children, leaves, show
+from ckptkit.state.walk import NAMESPACES, branches, children, leaves, show
 from ckptkit.tensors import accelerator
 from ckptkit.tensors.accelerator import HOST
 from ckptkit.tensors.memory import DTYPE_NAMES, allocate, has_plain_storage
 from ckptkit.tensors.read import Request
-from ckptkit.tensors.sharded import from_local, host_twin, is_dtensor, local_box
+from ckptkit.tensors.sharded import from_local, is_dtensor, local_box
 
 
 class Placer:
@@ -64,17 +66,17 @@ class Placer:
             return saved if is_lazy(saved) or is_dtensor(saved) else place_tensor(saved, like)
         if isinstance(saved, np.ndarray):
             return self._new_array(saved)
+        if isinstance(saved, PackedList):
+            return self._made.setdefault(id(saved), (saved, saved.unpack_into([])))[1]
         if isinstance(saved, SavedInstance):
             return self._new_instance(saved, like, place_tensor)
         is_instance = instances.kind_of(kind := type(saved)) not in (None, "namedtuple")
         if (contents := children(saved)) is None:
             return saved
         counterparts, changed = children(like) or {}, {}
-        for key, child in contents.items():
-            if type(child) not in SCALARS:
-                placed = self.map_tensors(child, counterparts.get(key), place_tensor)
-                if placed is not child:
-                    changed[key] = placed
+        for key, child in branches(contents):
+            if (placed := self.map_tensors(child, counterparts.get(key), place_tensor)) is not child:
+                changed[key] = placed
         if changed and isinstance(saved, tuple):
             items = [changed.get(index, item) for index, item in enumerate(saved)]
             return saved._make(items) if hasattr(saved, "_make") else type(saved)(items)
@@ -97,9 +99,9 @@ class Placer:
                 stride = None if saved.is_contiguous() else saved.stride()
                 made = self._request(name, allocate(saved.shape, saved.dtype, stride, device))
             if type(saved) is nn.Parameter:
-                made = nn.Parameter(made, saved.requires_grad)
+                made = _wrapped(made, lambda buffer: nn.Parameter(buffer, saved.requires_grad))
             elif saved.requires_grad:
-                made = made.detach().requires_grad_()
+                made = _wrapped(made, lambda buffer: buffer.detach().requires_grad_())
             self._made[key] = saved, made
         return self._made[key][1]  # type: ignore[no-any-return]
 
@@ -107,17 +109,17 @@ class Placer:
         """This rank's part of `saved`, as a DTensor laid out like `like`. What can't be one stays a plain tensor."""
         if self._plan.has_findings or saved.dim() != like.dim() or like.is_meta:
             return self.on_device(saved, HOST)
-        on_host = on_host and saved.shape == like.shape
-        if (key := (id(saved), id(like.device_mesh), like.placements, on_host)) not in self._made:
+        device = HOST if on_host and saved.shape == like.shape else accelerator.device_of(like)
+        if (key := (id(saved), id(like.device_mesh), like.placements, device)) not in self._made:
             box, name = local_box(like, saved.shape), self._unread_name(saved)
             if (own := self._own_shard(saved, box)) is not None:
-                return from_local(own.to(like.device), like, saved.shape)
-            local = allocate(box.size if box else (0,), saved.dtype, None, HOST if on_host else like.device)
+                return _as_dtensor(own.to(like.device), like, saved.shape)
+            local = allocate(box.size if box else (0,), saved.dtype, None, device)
             if box and name is not None:
                 self._request(name, local, box)
             elif box and not self._plan.has_findings:
                 local.copy_(saved.detach()[box.within(Box.whole(saved.shape))])
-            self._made[key] = saved, host_twin(local, like) if on_host else from_local(local, like, saved.shape)
+            self._made[key] = saved, _wrapped(local, lambda buffer: _as_dtensor(buffer, like, saved.shape))
         return self._made[key][1]
 
     def stream_into(self, live: Any, saved: Any) -> bool:
@@ -178,7 +180,7 @@ class Placer:
         stand_in, name = self._origins[id(saved)][1]["stand_in"], self._origins[id(saved)][1]["name"]
         if (key := (id(stand_in), np.ndarray)) not in self._made:
             self._made[key] = saved, self._request(name, allocate(stand_in.shape, stand_in.dtype, stand_in.stride()))
-        return self._made[key][1].numpy()
+        return _wrapped(self._made[key][1], Tensor.numpy)
 
     def _device_for(self, tensor: Tensor, like: Any, default: torch.device | None) -> torch.device:
         if isinstance(like, Tensor) and not like.is_meta:
@@ -201,6 +203,22 @@ class Placer:
             devices = (device for device in map(accelerator.device_of, tensors) if device.type == kind)
             self._homes[id(live), kind] = next(devices, None)
         return self._homes[id(live), kind]
+
+
+def _wrapped(buffer: Tensor, wrap: Callable[[Tensor], Any]) -> Any:
+    """Put a wrapper around a buffer that is still to be filled. One that copied it would never get the values."""
+    wrapper = wrap(buffer)
+    inner = torch_private.local_tensor(wrapper) if is_dtensor(wrapper) else wrapper
+    address = inner.ctypes.data if isinstance(inner, np.ndarray) else inner.data_ptr()
+    if buffer.numel() and address != buffer.data_ptr():
+        raise CheckpointError(f"a {type(wrapper).__name__} copied a tensor before it was filled. Nothing was changed")
+    return wrapper
+
+
+def _as_dtensor(local: Tensor, like: Any, shape: torch.Size) -> Tensor:
+    """A DTensor around `local`, which stays on its device even if the mesh has another, as with CPU offload."""
+    layout = from_local(torch.empty(local.shape, dtype=local.dtype, device="meta"), like, shape)
+    return torch_private.dtensor_around(local, layout)
 
 
 def _takes_bytes(tensor: Tensor) -> bool:

@@ -12,8 +12,12 @@ from ckptkit.tensors.read import Request
 
 
 class Stage(IntEnum):
-    """Lazy modules get their shapes before optimizers look, and nothing draws a number after the last."""
+    """Lazy modules get their shapes before optimizers look, and nothing draws a number after the last.
 
+    DDP's buckets come first, since their replay runs communication hooks, whose state may be restored too.
+    """
+
+    BUCKETS = -1
     MODULES = 0
     OPTIMIZERS = 1
     OTHERS = 2
@@ -29,15 +33,21 @@ class _Action(NamedTuple):
 class Plan:
     """What a restore or a warm start will do, and all that it has found wrong.
 
-    trusts_hooks: whether keys that a module's own load hooks convert count as fitting.
     is_skipped: tells a module's keys that are neither loaded nor missed.
     """
 
-    def __init__(
-        self, strict: bool, *, trusts_hooks: bool = False, is_skipped: Callable[[str], bool] = lambda key: False
-    ) -> None:
-        self.strict, self.trusts_hooks, self.is_skipped = strict, trusts_hooks, is_skipped
-        self.loads_any_tensor = False
+    def __init__(self, strict: bool, *, is_skipped: Callable[[str], bool] = lambda key: False) -> None:
+        self.strict, self.is_skipped = strict, is_skipped
+        self.loaded_entries: set[str] = set()
+        """The entries that take any tensor from the checkpoint."""
+        self.needing_values: set[str] = set()
+        """The entries whose load hooks could not be tried on tensors without values."""
+        self.renamed: dict[str, str] = {}
+        """The live name of each saved parameter that a load hook moves."""
+        self.unfrozen: set[int] = set()
+        """The ids of the parameters that are going to be unfrozen."""
+        self.given_gradients: list[torch.Tensor] = []
+        """The parameters that have got a saved gradient so far."""
         self.notes: list[str] = []
         self.fresh: list[Request] = []
         """New tensors, which are filled while the checkpoint is checked."""
@@ -98,6 +108,10 @@ class Plan:
     def has_findings(self) -> bool:
         """Whether the restore is sure to be refused. Another rank may yet excuse an unexpected key."""
         return bool(self._findings["missing"] or self._findings["misshapen"] or self._findings["different"])
+
+    @property
+    def loads_any_tensor(self) -> bool:
+        return bool(self.loaded_entries)
 
     @property
     def left_over(self) -> list[str]:

@@ -141,6 +141,8 @@ def capture_globals() -> dict[str, Any]:
             states[kind] = {"current": module.current_device(), "states": module.get_rng_state_all()}
     if module := accelerator_in_use("mps"):
         states["mps"] = module.get_rng_state()
+    if (of_dtensors := torch_private.dtensor_random_states()) is not None:
+        states["dtensor"] = {name: state.clone() for name, state in of_dtensors.items()}
     return states
 
 
@@ -163,6 +165,18 @@ def plan_globals(saved: dict[str, Any], note: Callable[[str], None]) -> Callable
             _set_accelerator(kind, saved[kind], everywhere=False)
 
     return apply
+
+
+def set_dtensor_generator(saved: dict[str, Any], mesh: Any) -> None:
+    """Restore the generator of random operations on DTensors. Set the global generators afterwards.
+
+    Up to torch 2.8 it has a state of its own. In every version, a process's first such operation would start it from
+    rank 0's generator, so it is started here.
+    """
+    if torch_private.dtensor_random_states() is None and mesh is not None:
+        torch_private.start_dtensor_random(mesh)
+    if states := torch_private.dtensor_random_states():
+        states.update(saved)
 
 
 def plan_resized_globals(

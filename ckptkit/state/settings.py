@@ -5,7 +5,6 @@ values are those that it has when a restore first sees it.
 """
 
 import inspect
-import re
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,18 +14,18 @@ from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
+from numpy import ndarray
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ckptkit.errors import abbreviate
-from ckptkit.state import instances
+from ckptkit.state import flags, instances
 from ckptkit.state.walk import NAMESPACES, SCALARS, Path, children, is_stateful, leaves, show, unmarked
 
 Settings = dict[str, str]
 """By name, each value as text."""
 
-_CONFIG_NAMES = re.compile("config|cfg|conf|args|arguments|flags|hparams|hyperparameters|opts|options|settings")
 _PROGRESS = ("last_epoch", "optimizer", "params", "param_names", "initial_lr")
 _DERIVED = ("total_size", "step_ratio")
 """CyclicLR keeps these in place of its step sizes."""
@@ -47,6 +46,7 @@ _without_weak_references: deque[Any] = deque()
 
 def note_starting_values(state: Mapping[str, Any]) -> None:
     """Remember the settings that the script has given its objects. Call it before a restore changes them."""
+    flags.note_starts(state)
     for _, value in _configurable(state):
         _start_of(value, is_fresh=not (isinstance(value, Optimizer) and value.state))
 
@@ -103,21 +103,25 @@ def _describe(name: str, wanted: str, present: str | None) -> str:
 
 
 def _configurable(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """A state's optimizers, schedulers and configs."""
+    """A state's optimizers, schedulers and configs. Any dict of plain data counts as a config."""
     value = unmarked(value)
     if isinstance(value, Optimizer | LRScheduler):
         yield path, value
     elif not is_stateful(value) and not isinstance(value, Tensor | deque):
         kind = instances.kind_of(type(value))
-        is_named = type(value) is dict and len(path) == 1 and _CONFIG_NAMES.fullmatch(path[0])
-        if is_named or isinstance(value, NAMESPACES) or kind not in (None, "enum"):
+        is_plain_dict = type(value) is dict and bool(path) and not _holds_objects(value)
+        if is_plain_dict or isinstance(value, NAMESPACES) or kind not in (None, "enum"):
             yield path, value
         contents = children(value) if len(path) < _DEEPEST else None
         for key, child in islice((contents or {}).items(), _LONGEST_LIST):
             for inner, found in () if type(child) in SCALARS else _configurable(child, (*path, key)):
-                is_in_dict = type(value) is dict and not is_named
+                is_in_dict = type(value) is dict and not is_plain_dict
                 if isinstance(found, Optimizer | LRScheduler) or not path or is_in_dict:
                     yield inner, found
+
+
+def _holds_objects(value: Any) -> bool:
+    return any(is_stateful(leaf) or isinstance(leaf, Tensor | ndarray) for _, leaf in leaves(value))
 
 
 def _start_of(value: Any, *, is_fresh: bool) -> _Start:
@@ -132,7 +136,7 @@ def _remember(value: Any, start: _Start) -> None:
         try:
             weakref.finalize(value, _starts.pop, id(value), None).atexit = False
         except TypeError:  # held for a while instead, so that its id stays its own
-            if any(is_stateful(leaf) or isinstance(leaf, Tensor) for _, leaf in leaves(value)):
+            if _holds_objects(value):
                 return
             _without_weak_references.append(value)
             if len(_without_weak_references) > _LONGEST_LIST:

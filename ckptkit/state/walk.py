@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ckptkit.formats.tree import MAX_DEPTH
+from ckptkit.errors import UnsupportedStateError
+from ckptkit.formats.tree import MAX_DEPTH, MAX_SIZE
 from ckptkit.libraries import loaded_class
 from ckptkit.state import instances
 from ckptkit.state.instances import SavedInstance
@@ -21,6 +22,7 @@ SCALARS = frozenset({type(None), bool, int, float, str})
 NAMESPACES = (Namespace, SimpleNamespace)
 SEQUENCES = (list, tuple, deque)
 
+_SPARE_CONTAINERS, _MOST_REPEATS = 1_000_000, 64
 
 # What Accelerate's `prepare` and Fabric's `setup` return, and the attribute that holds the object itself.
 _PROXIES = (
@@ -51,6 +53,8 @@ class SavedObject:
 
     state: Any
     about: dict[str, Any]
+    gradients: Any = None
+    """Of an optimizer: those that it had not used yet."""
 
 
 def show(path: Path) -> str:
@@ -87,6 +91,37 @@ def _proxied_attribute(kind: type) -> str | None:
     return next((attribute for *name, attribute in _PROXIES if issubclass(kind, loaded_class(*name) or ())), None)
 
 
+class _ByPosition(Mapping[int, Any]):
+    """A sequence seen as a mapping. It copies nothing, since a history may have millions of items."""
+
+    def __init__(self, sequence: Sequence[Any]) -> None:
+        self.sequence = sequence
+
+    def __getitem__(self, index: int) -> Any:
+        if type(index) is not int or not 0 <= index < len(self.sequence):
+            raise KeyError(index)
+        return self.sequence[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self.sequence)))
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+
+def holds_only_scalars(items: Iterable[Any]) -> bool:
+    return SCALARS.issuperset(map(type, items))
+
+
+def branches(contents: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """The keys and values among a container's `children` that are not plain scalars."""
+    if type(contents) is _ByPosition:
+        items: Iterable[Any] = () if holds_only_scalars(contents.sequence) else enumerate(contents.sequence)
+    else:
+        items = contents.items()
+    return (item for item in items if type(item[1]) not in SCALARS)
+
+
 def children(value: Any) -> Mapping[Any, Any] | None:
     """A container's contents by key or position, or an instance's attributes. None for anything else."""
     kind: type = type(value)
@@ -98,23 +133,64 @@ def children(value: Any) -> Mapping[Any, Any] | None:
         return value
     if isinstance(value, NAMESPACES):
         return vars(value)
-    return dict(enumerate(value)) if isinstance(value, SEQUENCES) else None
+    return _ByPosition(value) if isinstance(value, SEQUENCES) else None
 
 
 def leaves(
-    value: Any, path: Path = (), ancestors: tuple[int, ...] = (), *, markers: bool = False, containers: bool = False
+    value: Any, path: Path = (), *, markers: bool = False, containers: bool = False
 ) -> Iterator[tuple[Path, Any]]:
     """Everything in `value` but plain scalars and containers, unless those are asked for. No object is entered."""
-    while isinstance(value, Marker):
-        if markers:
+    root, seen, repeats = (value, path), set[int](), 0
+
+    def visit(value: Any, path: Path, ancestors: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
+        nonlocal repeats
+        while isinstance(value, Marker):
+            if markers:
+                yield path, value
+            value = value.obj
+        contents = _contents(value := without_proxy(value))
+        if contents is None or containers:
             yield path, value
-        value = value.obj
-    value = without_proxy(value)
-    contents = None if isinstance(value, Tensor) or is_stateful(value) else children(value)
-    if contents is None or containers:
-        yield path, value
-    if contents is not None and len(path) <= MAX_DEPTH and id(value) not in ancestors:
-        ancestors = (*ancestors, id(value))
-        for key, child in contents.items():
-            if type(child) not in SCALARS:
-                yield from leaves(child, (*path, key), ancestors, markers=markers, containers=containers)
+        if contents and len(path) <= MAX_DEPTH and id(value) not in ancestors:
+            if id(value) in seen and (repeats := repeats + 1) == _MOST_REPEATS:
+                check_sharing(*root)
+            seen.add(id(value))
+            ancestors = (*ancestors, id(value))
+            for key, child in branches(contents):
+                yield from visit(child, (*path, key), ancestors)
+
+    return visit(value, path, ())
+
+
+def check_sharing(value: Any, path: Path) -> None:
+    """Refuse containers that are shared so often that a walk would not end. This count visits each only once."""
+    sizes: dict[int, tuple[Any, int, int]] = {}
+    stored = 0
+
+    def measure(value: Any, path: Path) -> tuple[int, int]:
+        """How many containers, and how many items in them, `value` has once each repeat is written out."""
+        nonlocal stored
+        if id(value := unmarked(value)) in sizes:
+            return sizes[id(value)][1:]
+        if (contents := _contents(value)) is None or len(path) > MAX_DEPTH:
+            return 0, 0
+        sizes[id(value)] = value, 1, 0  # for a cycle; and held, so that its id stays its own
+        stored += len(contents)
+        containers, items = 1, len(contents)
+        for key, child in branches(contents):
+            if not isinstance(child, Tensor):
+                inner = measure(child, (*path, key))
+                containers, items = containers + inner[0], items + inner[1]
+        if containers > _SPARE_CONTAINERS + _MOST_REPEATS * stored or items - stored > MAX_SIZE // 2:
+            raise UnsupportedStateError(
+                f"{show(path[:6])} holds the same lists or dicts in so many places that they repeat to more than "
+                f"{items:,} values, since each place is saved by itself. Keep one of each, and refer to it by a key."
+            )
+        sizes[id(value)] = value, containers, items
+        return containers, items
+
+    measure(value, path)
+
+
+def _contents(value: Any) -> Mapping[Any, Any] | None:
+    return None if isinstance(value, Tensor) or is_stateful(value) else children(value)
