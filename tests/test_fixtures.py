@@ -64,6 +64,7 @@ def build_mid_step(filled):
 def test_waiting_gradients_and_a_packed_list_open(run):
     shutil.copytree(DIRECTORY / "gradients-and-packed-lists", run)
     expected, state = build_mid_step(True), build_mid_step(False)
-    assert ckptkit.verify(run).ok and ckptkit.CheckpointManager(run).restore(state).step == 7
+    with quietly():  # of the learning rate
+        assert ckptkit.verify(run).ok and ckptkit.CheckpointManager(run).restore(state).step == 7
     assert_same(state["values"], expected["values"])
     assert_same(*([each.grad for each in side["model"].parameters()] for side in (state, expected)))

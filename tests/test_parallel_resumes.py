@@ -170,7 +170,7 @@ def with_cpu_offload(run, mesh):
 def with_synced_gradients(run, mesh):
     state, resumed = sharded(0, mesh), sharded(5, mesh)
     backward(state)
-    assert gradients.out_of_reach(state) is None
+    assert not gradients.Reach(state).must_wait()
     with CheckpointManager(run) as manager:
         manager.save(1, state)
         expected = finish_step(state)
@@ -185,7 +185,7 @@ def without_the_sync(run, mesh, **options):
         expected = finish_step(state)
         state["model"].set_requires_gradient_sync(False)
         backward(state)
-        assert gradients.out_of_reach(state) == "state['model']"
+        assert gradients.Reach(state).must_wait()
         with pytest.raises(CheckpointError, match="gradients that FSDP2 has not synced"):
             manager.save(1, state)
         manager.save(1, state, weights_only=True)

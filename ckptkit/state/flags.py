@@ -28,7 +28,7 @@ class _Start:
     had_both: bool = False
 
 
-_starts: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_starts: Any = WeakIdKeyDictionary()
 """For each module, by name, the starts of its own parameters. A weak reference would keep those from being swapped."""
 
 

@@ -19,29 +19,36 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
+from ckptkit.libraries import loaded_class
 from ckptkit.state.walk import leaves, show
 from ckptkit.tensors.memory import has_plain_storage
 from ckptkit.tensors.sharded import is_dtensor
 
+_FSDP = "torch.distributed.fsdp"
+
 _Version = tuple[Any, ...]
 
-_used: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_used: Any = WeakIdKeyDictionary()
 """For each optimizer, by the id of each parameter, the version of the gradient that its last step used."""
 _steps_seen = 0
 _may_lose: ContextVar[bool] = ContextVar("may_lose_gradients", default=False)
 
 
-def out_of_reach(state: Mapping[str, Any]) -> str | None:
-    """The place in the state of a module whose waiting gradients no save can reach, if there is one on this rank.
+class Reach:
+    """Tells a loop whether a save of this state must be put off. It walks the state once, so each answer is cheap."""
 
-    It involves no other rank and no device, but walks the state's modules: ask only when a save is due.
-    """
-    if "torch.distributed.fsdp" not in sys.modules:
-        return None
-    found = [(path, leaf) for path, leaf in leaves(state) if isinstance(leaf, nn.Module | Optimizer)]
-    if not any(isinstance(leaf, Optimizer) for _, leaf in found):
-        return None
-    return next((show(path) for path, leaf in found if isinstance(leaf, nn.Module) and any(_unsynced(leaf))), None)
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        found = list(leaves(state)) if _FSDP in sys.modules else []
+        modules = ((path, leaf) for path, leaf in found if isinstance(leaf, nn.Module))
+        has_optimizer = any(isinstance(leaf, Optimizer) for _, leaf in found)
+        self._sharded = [(path, each) for path, leaf in modules if has_optimizer for each in _sharded_modules(leaf)]
+
+    def must_wait(self) -> bool:
+        """Whether this rank has gradients that no save can reach. It involves no other rank, and no device."""
+        return self.blocked_at() is not None
+
+    def blocked_at(self) -> str | None:
+        return next((show(path) for path, each in self._sharded if any(torch_private.unsynced_gradients(each))), None)
 
 
 @contextmanager
@@ -56,7 +63,7 @@ def saving_without_those_out_of_reach() -> Iterator[None]:
 
 def check_reach(state: Mapping[str, Any]) -> list[str]:
     """Raise if a save would lose gradients, or give the warning for a save that can't be put off."""
-    if (where := out_of_reach(state)) is None:
+    if (where := Reach(state).blocked_at()) is None:
         return []
     problem = f"{where} has gradients that FSDP2 has not synced, which no save can reach"
     if _may_lose.get():
@@ -65,8 +72,9 @@ def check_reach(state: Mapping[str, Any]) -> list[str]:
 
 
 def drop_out_of_reach(module: nn.Module) -> None:
-    for holder, attribute in list(_unsynced(module)):
-        setattr(holder, attribute, None)
+    for each in _sharded_modules(module):
+        for holder, attribute in list(torch_private.unsynced_gradients(each)):
+            setattr(holder, attribute, None)
 
 
 def steps_seen() -> int:
@@ -117,10 +125,9 @@ def _version_of(gradient: Tensor) -> _Version | None:
     return storage, torch_private.version_of(gradient), torch_private.version_of(elements)
 
 
-def _unsynced(module: nn.Module) -> Iterator[tuple[Any, str]]:
-    if kind := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None):
-        for each in module.modules():
-            yield from torch_private.unsynced_gradients(each) if isinstance(each, kind) else ()
+def _sharded_modules(module: nn.Module) -> list[nn.Module]:
+    kind = loaded_class(_FSDP, "FSDPModule")
+    return [each for each in module.modules() if isinstance(each, kind)] if kind else []
 
 
 def _after_step(optimizer: Optimizer, *arguments: Any) -> None:

@@ -97,7 +97,7 @@ def try_loading(module: nn.Module, saved: Mapping[str, Any]) -> Trial | None:
             warnings.simplefilter("ignore")  # that a copy onto the meta device does nothing
             twin = copy.deepcopy(module, hollow)
             for child in twin.modules():
-                child.register_load_state_dict_pre_hook(note_moves)  # type: ignore[no-untyped-call]
+                child.register_load_state_dict_pre_hook(note_moves)
             keys = twin.load_state_dict(as_state_dict(saved), strict=False)
     except Exception as error:  # the module's own code may raise anything, and plain matching then says what differs
         if "meta" in str(error).lower() and any(isinstance(each, Tensor) and each.is_meta for each in saved.values()):

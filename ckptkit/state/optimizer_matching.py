@@ -142,7 +142,7 @@ def _incompatibility(optimizer: Optimizer, saved: dict[str, Any], about: dict[st
     return None
 
 
-def _saved_parameters(saved: dict[str, Any], about: dict[str, Any], renamed: dict[str, str]) -> list[_SavedParameter]:
+def _saved_parameters(saved: dict[str, Any], about: dict[str, Any], renamed: dict[Any, str]) -> list[_SavedParameter]:
     noted = iter(about.get("parameters", ()))
     parameters = []
     for number, group in enumerate(saved["param_groups"]):
