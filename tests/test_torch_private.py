@@ -127,6 +127,8 @@ def test_the_search_finds_a_private_name(line):
 def test_no_other_module_uses_them():
     sources = {path.relative_to(ROOT).as_posix(): path.read_text() for path in (ROOT / "ckptkit").rglob("*.py")}
     # In the trees of other tools' files, `_metadata` is a name of the stored format.
-    of_files = {name: set() if "/state/" in name else {torch_private.METADATA} for name in sources}
-    uses = {name: private_uses(source) - of_files[name] for name, source in sources.items()}
+    excused = {name: set() if "/state/" in name else {torch_private.METADATA} for name in sources}
+    # That module also runs in child processes that never import torch, so it cannot import torch_private.
+    excused["ckptkit/loop/workers.py"] = {"_set_worker_signal_handlers"}
+    uses = {name: private_uses(source) - excused[name] for name, source in sources.items()}
     assert uses.pop("ckptkit/torch_private.py") and {name: found for name, found in uses.items() if found} == {}
