@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
@@ -37,6 +38,7 @@ from ckptkit.saving.extras import WriteExtras
 from ckptkit.saving.saver import Saver
 from ckptkit.state.capture import check_state
 from ckptkit.state.decode import MapLocation
+from ckptkit.state.gradients import Reach
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 from ckptkit.storage.urls import LONGEST_OUTAGE
 
@@ -157,7 +159,7 @@ class CheckpointManager:
         new_job: Callable[..., Job] = Job
         if self._sandbox is not None and isinstance(restorer := self._restorer, DrillRestorer):
             new_job = partial(DrilledJob, self._sandbox, lambda: restorer.longest_restore)
-        job = new_job(state, settings, self._collaborators)
+        job = new_job(state, settings, replace(self._collaborators, must_wait=Reach(state).must_wait))
         iterator = Steps(job, on_start)
         reference = weakref.ref(iterator)
         return iterator

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ckptkit
+from tests import poison  # noqa: F401
 
 _PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "ckptkit.manager"]
 # A TCPStore asks DNS for the name of the loopback address at each connection, which can take seconds.

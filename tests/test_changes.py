@@ -120,8 +120,8 @@ def test_a_group_that_was_added_in_mid_run_is_rebuilt_by_name(run):
         CheckpointManager(run / "resumed").restore({"optimizer": torch.optim.AdamW(resumed["model"][1].parameters())})
 
 
-def test_a_layer_that_was_unfrozen_and_is_frozen_again_warns(run):
-    assert job(run, 2, before=freeze, body=unfreeze)[0] == job(run, 4, before=freeze, body=unfreeze)[0] == []
+def test_a_layer_that_was_trained_and_that_the_script_now_freezes_warns(run):
+    assert job(run, 4, body=unfreeze)[0] == []
     (warning,) = job(run, 6, before=freeze, body=unfreeze)[0]
     assert warning.startswith("model.0.weight, model.0.bias were trainable at the save") and "requires_grad_" in warning
 

@@ -81,6 +81,10 @@ class Contents:
     def starting_values(self) -> Any:
         return self._document.get("starting_values")
 
+    @property
+    def autograd(self) -> Any:
+        return self._document.get("autograd")
+
     @contextmanager
     def opened(self, files: Iterable[FileRecord]) -> Iterator[list[CheckedFile]]:
         with ExitStack() as briefly:

@@ -19,7 +19,7 @@ from ckptkit.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
 FORMAT_VERSION = 2
-FEATURES = frozenset({"frozen", "instances", "tensor-subclasses"})
+FEATURES = frozenset({"frozen", "gradients", "instances", "packed-lists", "tensor-subclasses"})
 """What a manifest may list under `requires`."""
 MAX_SIZE = 128 << 20
 HASH = "xxh3-64"

@@ -21,6 +21,7 @@ from ckptkit.ranks import Ranks
 from ckptkit.ranks.lockstep import Lockstep, News
 from ckptkit.saving.background import Background
 from ckptkit.saving.room import Outlook
+from ckptkit.state.gradients import saving_without_those_out_of_reach
 
 OUT_OF_TIME = 124
 """The exit status at the deadline, as with the `timeout` command."""
@@ -153,7 +154,9 @@ class Job:
 
     def _or_leave(self, work: Callable[..., T], *arguments: Any) -> T:
         try:
-            return work(*arguments)
+            # A job saves while gradients are out of reach only when it can wait no longer.
+            with saving_without_those_out_of_reach():
+                return work(*arguments)
         except BaseException as error:
             self.leave(error)
             raise

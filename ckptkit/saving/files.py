@@ -120,7 +120,8 @@ class RankFiles:
             self._texts[names.WEIGHTS_INDEX] = "weights", None, weight_index.dump(weight_map, size)
         if captured.is_full:
             entries = {name: tree.WEIGHTS_NODE if name == weights_entry else node for name, node in nodes.items()}
-            text = tree.dump({"entries": entries, "rng": captured.rng, "starting_values": captured.starting_values})
+            records = {"starting_values": captured.starting_values, "autograd": captured.autograd}
+            text = tree.dump({"entries": entries, "rng": captured.rng, **records})
             self._texts[names.state_tree(rank)] = "state", rank or None, text
 
     def _add_tensor_file(

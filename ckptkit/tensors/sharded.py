@@ -63,13 +63,6 @@ def from_local(local: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
     return result
 
 
-def host_twin(local: Tensor, like: Any) -> Tensor:
-    """A DTensor of `like`'s shape and layout whose part stays on the CPU. `from_local` would move it."""
-    twin: Any = torch.empty_like(like.detach(), dtype=local.dtype, device="cpu", memory_format=torch.contiguous_format)
-    torch_private.set_local_tensor(twin, local)
-    return twin  # type: ignore[no-any-return]
-
-
 def _placements(like: Any, shape: Sequence[int] | None) -> list[Any]:
     """The placements for a tensor of this shape.
 

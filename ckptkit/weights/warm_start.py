@@ -108,7 +108,7 @@ class WarmStart:
 
     def plan(self, saved: Any, decoder: Decoder, path: str) -> Plan:
         """The plan by which the model takes `saved`. It raises StateMismatchError unless that fits."""
-        name, plan = self.entry or "model", Plan(self._strict, trusts_hooks=True, is_skipped=self._is_skipped)
+        name, plan = self.entry or "model", Plan(self._strict, is_skipped=self._is_skipped)
         match(plan, {name: self._model}, {name: saved}, decoder, name)
         plan.check(path, _ADVICE, _ADVICE_ON_SHAPES)
         if isinstance(self._model, nn.Module) and not plan.loads_any_tensor and (plan.left_over or self.model_keys):
