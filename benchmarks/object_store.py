@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+import psutil
 import torch
 
 from benchmarks import states
@@ -56,12 +57,13 @@ def _serve(port: int, pipe: Any) -> None:
 
 
 @contextmanager
-def _limited(port: int) -> Iterator[int]:
+def _limited(port: int) -> Iterator[tuple[int, int]]:
+    """A proxy's port and process id."""
     ours, theirs = fresh_processes().Pipe()
     process = fresh_processes().Process(target=_serve, args=(port, theirs))
     process.start()
     try:
-        yield ours.recv()
+        yield ours.recv(), process.pid
     finally:
         ours.send(None)
         process.join()
@@ -73,6 +75,8 @@ class Store:
     slow_port: int
     """Of a proxy that limits the speed of each connection."""
     files: Any
+    process_ids: list[int]
+    """Of the server and the proxy."""
 
     def clear(self, prefix: str) -> None:
         for key in self.files.find(prefix):
@@ -82,10 +86,11 @@ class Store:
 
 @contextmanager
 def minio(results: Results, root: Path) -> Iterator[Store]:
-    with scratch(root / "s3") as data, s3_server.running(results.minio, data) as port, _limited(port) as slow_port:
+    with scratch(root / "s3") as data, s3_server.running(results.minio, data) as port, _limited(port) as proxy:
         files = fsspec.filesystem("s3", use_listings_cache=False, **s3_server.options(port))
         files.mkdir(BUCKET)
-        yield Store(port, slow_port, files)
+        servers = [child.pid for child in psutil.Process().children() if f"127.0.0.1:{port}" in child.cmdline()]
+        yield Store(port, proxy[0], files, [*servers, proxy[1]])
 
 
 def on_minio(results: Results, root: Path) -> None:

@@ -24,16 +24,15 @@ from ckptkit.errors import (
     StateMismatchError,
     UnsupportedStateError,
 )
-from ckptkit.loop import workers as _workers  # noqa: F401  (a script may start loader workers before its manager)
 
 if _typing.TYPE_CHECKING:
     from ckptkit.audit import verify
+    from ckptkit.catalog.mirror import Mirror
     from ckptkit.catalog.records import Checkpoint
     from ckptkit.catalog.rules import Best, Every, Last
     from ckptkit.dropin import load, save
     from ckptkit.loader import ResumableLoader
     from ckptkit.manager import CheckpointManager
-    from ckptkit.mirror.place import Mirror
     from ckptkit.state.trainable import Trainable
     from ckptkit.state.walk import PerRank
     from ckptkit.weights import load_weights
@@ -70,7 +69,7 @@ _LAZY = {
     "CheckpointManager": "manager",
     "Every": "catalog.rules",
     "Last": "catalog.rules",
-    "Mirror": "mirror.place",
+    "Mirror": "catalog.mirror",
     "PerRank": "state.walk",
     "ResumableLoader": "loader",
     "Trainable": "state.trainable",

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 logger = logging.getLogger("ckptkit")
@@ -82,6 +83,13 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+def tell(message: str) -> None:
+    """Log a message, and print it on stderr: a job's log should say how it ended even if logging is not set up."""
+    logger.warning("%s", message)
+    with suppress(OSError):  # the same signal may have ended the reader of a pipe
+        print(f"ckptkit: {message}", file=sys.stderr, flush=True)
 
 
 def abbreviate(items: Sequence[object], limit: int = 8, separator: str = ", ") -> str:

@@ -48,7 +48,7 @@ class Holdings:
     """A loop or a save goes on from a checkpoint only if its very weights hold that checkpoint."""
 
     def __init__(self, weights_entry: str | None) -> None:
-        self._weights_entry = weights_entry
+        self.weights_entry = weights_entry
         self._held: list[_Held] = []
         self._half_restored: list[Callable[[], Any]] = []
         self._in_training: tuple[State, _Origin] | None = None
@@ -130,7 +130,7 @@ class Holdings:
 
     def _weights(self, state: State) -> list[str]:
         """The entries that a state is known by: its weights, or else its other objects."""
-        return weights_names(state, self._weights_entry) or [name for name in state if _has_object(state[name])]
+        return weights_names(state, self.weights_entry) or [name for name in state if _has_object(state[name])]
 
     def _origin_of(self, state: State) -> _Origin | None:
         if (training := self._in_training) is not None and training[0] is state:

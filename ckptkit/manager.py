@@ -10,25 +10,23 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
-from ckptkit import pinning, sandbox
-from ckptkit.access import RunAccess
-from ckptkit.catalog.places import require_apart
-from ckptkit.catalog.pruning import DEFAULT_RULE
-from ckptkit.catalog.records import Checkpoint, DanglingLinkError, Record, is_usable
-from ckptkit.catalog.rules import Best, Rule, as_rules, best_of, whole_number
+from ckptkit import sandbox
+from ckptkit.catalog.mirror import AS_THE_MANAGER, Mirror
+from ckptkit.catalog.place import Place
+from ckptkit.catalog.places import Places, require_apart
+from ckptkit.catalog.records import Checkpoint, DanglingLinkError, is_usable
+from ckptkit.catalog.rules import DEFAULT_RULE, Best, Rule, as_rules, best_of, whole_number
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import CheckpointError, abbreviate, warn
 from ckptkit.holdings import Holdings
 from ckptkit.loop.drill import DrilledJob
+from ckptkit.loop.drill_places import DrillPlaces
 from ckptkit.loop.ending import Ending
 from ckptkit.loop.job import Body, Collaborators, Job, Settings
 from ckptkit.loop.schedule import Clock, Deadline, Interval, Schedule
 from ckptkit.loop.steps import Steps
-from ckptkit.mirror.link import MirrorLink
-from ckptkit.mirror.place import AS_THE_MANAGER, Mirror
 from ckptkit.ranks import Ranks
-from ckptkit.restore.drill import DrillRestorer
 from ckptkit.restore.protocol import Options
 from ckptkit.restore.restorer import Restorer
 from ckptkit.restore.wanted import Which
@@ -81,23 +79,16 @@ class CheckpointManager:
             raise TypeError(f"progress must be True, False or None, not {progress!r}")
         self._sandbox = sandbox.current()
         find = partial(_locate, options=storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE))
-        ranks, run, second = Ranks(group, timeout), Run(*find(directory)), None
-        if mirror is not None:
-            mirror = mirror if isinstance(mirror, Mirror) else Mirror(mirror)
-            options = storage_options if mirror.storage_options is None else mirror.storage_options
-            require_apart(run, second := Run(*find(mirror.directory, options=options)))
-        self._run = run if self._sandbox is None else self._sandbox.stand_in(run)
-        writer, link = RunWriter(self._run, () if keep is DEFAULT_RULE else as_rules(keep)), None
-        if isinstance(mirror, Mirror) and second is not None and self._sandbox is None:
-            rules = writer.pruner.given if mirror.keep is AS_THE_MANAGER else as_rules(mirror.keep)
-            link = MirrorLink(writer, RunWriter(second, rules), ranks)
-        self._access = RunAccess(writer, ranks, Holdings(weights), weights, progress, link)
-        self._saver = Saver(self._access, info, extras)
-        self._restorer = (
-            Restorer(self._access, find) if self._sandbox is None else DrillRestorer(self._access, find, run, second)
-        )
+        home = Place(Run(*find(directory)), () if keep is DEFAULT_RULE else as_rules(keep))
+        mirrors = [_mirror_of(home, each, find, storage_options) for each in ([] if mirror is None else [mirror])]
+        self._places = Places(home, mirrors)
+        if self._sandbox is not None:
+            self._places = DrillPlaces(Place(self._sandbox.stand_in(home.run), home.given), sources=self._places.all)
+        writer, ranks, self._holdings = RunWriter(self._places), Ranks(group, timeout), Holdings(weights)
+        self._saver = Saver(writer, ranks, self._holdings, progress, info, extras)
+        self._restorer = Restorer(writer, ranks, self._holdings, progress, find)
         restore = partial(_restore_for_job, self._saver.background, self._restorer)
-        self._collaborators = Collaborators(ranks, self._access.holdings, self._saver, self._saver, restore)
+        self._collaborators = Collaborators(ranks, self._holdings, self._saver, self._saver.copies, restore)
         self._clock: Clock = time.monotonic
         # Weakly, so that leaving the `for` statement ends the loop and puts the signal handlers back.
         self._steps: Callable[[], Steps | None] = lambda: None
@@ -157,7 +148,8 @@ class CheckpointManager:
         clock, total = self._clock, whole_number(total, "total", 0)
         settings = Settings(total, Schedule(every, clock), Deadline(until, clock), background, clock)
         new_job: Callable[..., Job] = Job
-        if self._sandbox is not None and isinstance(restorer := self._restorer, DrillRestorer):
+        if self._sandbox is not None:
+            restorer = self._restorer
             new_job = partial(DrilledJob, self._sandbox, lambda: restorer.longest_restore)
         job = new_job(state, settings, replace(self._collaborators, must_wait=Reach(state).must_wait))
         iterator = Steps(job, on_start)
@@ -191,9 +183,11 @@ class CheckpointManager:
         job = self._job()
         with self._saver.background.turn():
             if job is None or job.body is None:
-                return self._restorer.restore(state, step, Options(strict, rng))
+                checkpoint = self._restorer.restore(state, step, Options(strict, rng))
+                self._saver.copies.after_restore()
+                return checkpoint
             # In the body of a loop, only a restore into its own weights rolls it back.
-            is_roll_back = self._access.holdings.has_weights_of(job.state, state)
+            is_roll_back = self._holdings.has_weights_of(job.state, state)
             checkpoint = self._restorer.restore(state, step, Options(strict, rng and is_roll_back))
         if is_roll_back and checkpoint is not None:
             job.roll_back(checkpoint.step)
@@ -212,7 +206,8 @@ class CheckpointManager:
 
     def checkpoints(self) -> list[Checkpoint]:
         """The run's checkpoints, oldest first, without those known to be damaged. It reads manifests, not contents."""
-        records = self._records()
+        self.wait()
+        records = self._places.look().oldest_first()
         for record in records:
             if isinstance(record.error, DanglingLinkError):
                 warn(f"{record.path} is left out. {record.error.strerror}")
@@ -224,7 +219,7 @@ class CheckpointManager:
         """The checkpoint with the lowest or highest `metric`, or None if none has it. NaN never wins."""
         rule, newest_first = Best(metric, mode), self.checkpoints()[::-1]
         known = sorted({name for each in newest_first for name in each.metrics})
-        expected = {each.metric for each in self._access.writer.pruner.rules or () if isinstance(each, Best)}
+        expected = {each.metric for each in self._places.home.rules or () if isinstance(each, Best)}
         if known and metric not in {*known, *expected}:
             warn(
                 f"no checkpoint has the metric {metric!r}, so best() gives None, which restore() takes for the newest. "
@@ -242,8 +237,8 @@ class CheckpointManager:
             self.request_save()
             job.body.pins = True
             return
-        if self._sandbox is None:
-            pinning.pin(self._access, self._records(), step)
+        self.wait()
+        self._places.pin(_as_step(step))
 
     def unpin(self, step: int | Checkpoint) -> None:
         """Let the rules decide on a checkpoint again, from the next save on."""
@@ -251,8 +246,8 @@ class CheckpointManager:
         if job is not None and job.body is not None and job.body.pins and step == job.step:
             job.body.pins = False
             return
-        if self._sandbox is None:
-            pinning.unpin(self._access, self._records(), step)
+        self.wait()
+        self._places.unpin(_as_step(step))
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure unless its future already has."""
@@ -260,33 +255,26 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Wait for the save in flight and for the mirror, and let another process write. The manager can still read."""
-        self._close(sys.exc_info()[1], waits_for_mirror=True)
+        self._close(sys.exc_info()[1])
 
     def __enter__(self) -> "CheckpointManager":
         return self
 
     def __exit__(self, kind: object = None, error: BaseException | None = None, traceback: object = None) -> None:
-        self._close(error, waits_for_mirror=not isinstance(error, KeyboardInterrupt))
+        self._close(error)
 
     def __repr__(self) -> str:
-        rules = self._access.writer.pruner.rules
-        return f"CheckpointManager({self._run.path!r}, keep={rules and list(rules)})"
+        rules = self._places.home.rules
+        return f"CheckpointManager({self._places.home.run.path!r}, keep={rules and list(rules)})"
 
-    def _close(self, error: BaseException | None, *, waits_for_mirror: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         try:
             if (unfinished := self._steps()) is not None:
                 unfinished.close()
             if self._ending is not None:
                 self._ending.conclude(error)
         finally:
-            self._saver.close(waits_for_mirror=waits_for_mirror)
-
-    def _records(self) -> list[Record]:
-        self.wait()
-        if (mirror := self._access.mirror) is None:
-            real = self._restorer.real_records() if isinstance(self._restorer, DrillRestorer) else []
-            return [*real, *self._run.records().values()]
-        return mirror.both(must_answer=not self._access.writer.has_saved).in_order()
+            self._saver.close(error)
 
     def _body(self, otherwise: str) -> Body:
         job = self._job()
@@ -299,7 +287,20 @@ def _restore_for_job(
     background: Background, restorer: Restorer, state: MutableMapping[str, Any], checkpoint: Checkpoint | None
 ) -> Checkpoint | None:
     with background.turn():
-        return restorer.restore(state, checkpoint, Options(advice=_ADVICE_IN_STEPS))
+        return restorer.restore(state, checkpoint, Options(advice=_ADVICE_IN_STEPS), is_repeat=checkpoint is not None)
+
+
+def _mirror_of(
+    home: Place, given: PathLike | Mirror, find: Callable[..., tuple[Storage, str]], options: StorageOptions
+) -> Place:
+    mirror = given if isinstance(given, Mirror) else Mirror(given)
+    run = Run(*find(mirror.directory, options=options if mirror.storage_options is None else mirror.storage_options))
+    require_apart(home.run, run)
+    return Place(run, gains_from=home) if mirror.keep is AS_THE_MANAGER else Place(run, as_rules(mirror.keep))
+
+
+def _as_step(step: int | Checkpoint) -> int | Checkpoint:
+    return step if isinstance(step, Checkpoint) else whole_number(step, "step", 0)
 
 
 def _locate(path: PathLike, **options: Any) -> tuple[Storage, str]:

@@ -113,6 +113,12 @@ def with_nan(value):
     return state
 
 
+def overwritten(state, new):
+    """A `marked` state with the values of another in its own tensors, as training would leave it."""
+    state.update(new, model={"w": state["model"]["w"].copy_(new["model"]["w"])})
+    return state
+
+
 def step_dirs(directory):
     return sorted(name for name in os.listdir(directory) if name not in (".lock", ".run.json"))
 

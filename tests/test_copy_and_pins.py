@@ -43,7 +43,7 @@ def test_damage_is_not_copied_and_a_damaged_copy_is_replaced_only_by_a_good_one(
     command("copy", run, far)
     for step in (2, 3):
         (far / f"step-0000000{step}" / "state.json").unlink()
-    damage(saved[2])
+    damage(saved[2], "state.json")
     assert results(run, far) == (1, {1: "present", 2: "copied", 3: "damaged"})
     assert (far / "step-00000003" / "model.safetensors").exists()
     assert results(run, tmp_path / "new")[0] == 1 and step_dirs(tmp_path / "new") == ["step-00000001", "step-00000002"]

@@ -6,13 +6,13 @@ import warnings
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, Every, Last
-from tests.support import flip_bit, marked, tree_of, with_nan
+from tests.support import flip_bit, marked, overwritten, tree_of, with_nan
 
 RULES = st.one_of(
     st.builds(Last, st.integers(1, 3), weights_only=st.booleans()),
@@ -29,7 +29,7 @@ class History(RuleBasedStateMachine):
         self.directory, self.keep = Path(tempfile.mkdtemp()), keep
         self.manager = CheckpointManager(self.directory, keep=keep)
         self.step = self.saves = 0
-        self.marks = {}
+        self.state, self.marks = marked(0), {}
         self.good = set()
         self.damaged = {}
         self.last_good = None
@@ -47,7 +47,7 @@ class History(RuleBasedStateMachine):
     @rule(advance=st.integers(0, 3), kind=st.sampled_from(["good", "good", "nan", "weights"]), loss=st.integers(0, 5))
     def save(self, advance, kind, loss):
         self.step, self.saves, had_a_way_back = self.step + advance, self.saves + 1, bool(self.good_ones())
-        state = (with_nan if kind == "nan" else marked)(self.saves)
+        state = overwritten(self.state, (with_nan if kind == "nan" else marked)(self.saves))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*has NaN")
             path = self.manager.save(self.step, state, metrics={"loss": loss}, weights_only=kind == "weights").path
@@ -72,7 +72,8 @@ class History(RuleBasedStateMachine):
     @rule()
     def restart(self):
         self.manager = CheckpointManager(self.directory, keep=self.keep)
-        state, anything_there = marked(0), any(self.directory.glob("step-*"))
+        state = self.state = marked(0)
+        anything_there = any(self.directory.glob("step-*"))
         predicted = ckptkit.verify(self.directory).resume_from if anything_there else None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CheckpointWarning)
@@ -97,7 +98,7 @@ class History(RuleBasedStateMachine):
     def roll_back(self, data):
         path = data.draw(st.sampled_from(sorted(self.good_ones())))
         checkpoint = next(each for each in self.manager.checkpoints() if each.path == path)
-        state = marked(0)
+        state = self.state
         self.step, self.last_good = self.manager.restore(state, checkpoint).step, path
         assert state["mark"] == self.marks[path]
 
@@ -120,4 +121,4 @@ class History(RuleBasedStateMachine):
 
 
 TestHistory = History.TestCase
-TestHistory.settings = settings(max_examples=100, stateful_step_count=25)
+TestHistory.settings = settings(max_examples=100, phases=[Phase.generate], stateful_step_count=25)

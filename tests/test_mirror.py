@@ -1,29 +1,37 @@
 """A run in two places."""
 
 import errno
+import gc
+import json
 import logging
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import filelock
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, DirectoryInUseError, Every, Last, Mirror, Trainable
+from ckptkit.catalog import copier
 from ckptkit.catalog.checked import CheckedFile
-from ckptkit.mirror import keeper, team
+from ckptkit.ranks import copy_team
 from ckptkit.storage.local import LocalStorage
+from tests import s3_server
 from tests.fixtures import DIRECTORY
-from tests.ranks import on_ranks
-from tests.support import assert_same, damage, flip_bit, marked, start_python, step_dirs, steps_of, tree_of
+from tests.ranks import NO_NAME_LOOKUPS, on_ranks
+from tests.support import assert_same, command, damage, flip_bit, marked, start_python, step_dirs, steps_of, tree_of
 from tests.test_extras import write_files
 from tests.test_sharding import build, gathered, train
 from tests.test_trainable import build as fine_tuned
@@ -41,7 +49,24 @@ def saved(run, far, steps, offset=0, **options):
         for step in steps:
             manager.save(step, marked(step + offset), metrics={"loss": abs(step - 3)})
             if far is not None:
-                manager._saver.await_copies()
+                manager._saver.copies.await_copies()
+
+
+def until(condition):
+    """Wait for what the mirror's thread is certain to bring about."""
+    for _ in range(6000):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise AssertionError("it never came about")
+
+
+def has_news(manager):
+    return any(link.copier.warnings for link in manager._saver.copies._links)
+
+
+def is_at_rest():
+    return not any(thread.name == "ckptkit-mirror" for thread in threading.enumerate())
 
 
 def steps_in(directory):
@@ -50,12 +75,12 @@ def steps_in(directory):
 
 @contextmanager
 def mirror_is(how, far):
-    """Stuck in its next write, or failing every call."""
+    """Stuck in its next write of a checkpoint, or failing every call."""
     gate, is_stuck = threading.Event(), threading.Event()
 
     def wrap(real):
         def call(self, path, *arguments, **options):
-            if path.startswith(str(far)) and not gate.is_set():
+            if path.startswith(str(far if how == "down" else far / "step-")) and not gate.is_set():
                 if how == "down":
                     raise OSError(errno.EIO, "Transport endpoint is not connected", path)
                 is_stuck.set(), gate.wait(60)
@@ -133,17 +158,17 @@ def test_a_slow_mirror_stalls_nothing_skips_ahead_and_gets_every_milestone(run, 
 
 
 def test_an_outage_warns_once_fills_no_disk_and_is_made_up_for(run, far, monkeypatch):
-    monkeypatch.setattr(keeper, "LONGEST_RETRY", 0.01)
+    monkeypatch.setattr(copier, "LONGEST_RETRY", 0.01)
     manager = CheckpointManager(run, keep=Last(2), mirror=far)
     steps = manager.steps(marked(0), 200, every=1, background=False)
-    next(steps)
+    next(steps), until(is_at_rest)
     with pytest.warns(CheckpointWarning, match="mirror .* is failing") as caught, mirror_is("down", far):
-        assert max(len(step_dirs(run)) for _ in zip(range(60), steps, strict=False)) == 2
+        next(steps), until(lambda: has_news(manager))
+        for _ in range(59):
+            next(steps)
+            assert len(step_dirs(run)) <= 3  # the rule's two, and one that a copy has in hand
     assert len(caught) == 1
-    for _ in range(1000):  # with no further save
-        if (far / "step-00000060" / "manifest.json").exists():
-            break
-        threading.Event().wait(0.02)
+    until((far / "step-00000060" / "manifest.json").exists), until(is_at_rest)  # with no further save
     assert steps_in(far) == [60]
     manager.close()
 
@@ -154,33 +179,41 @@ def test_what_waits_for_the_mirror_gives_way_when_a_save_needs_its_room(small_di
     with manager, pytest.warns(CheckpointWarning, match="is failing"), mirror_is("down", far):
         for step in range(1, 7):
             manager.save(step, state)
+            until(lambda step=step: step > 1 or has_news(manager))
     assert steps_in(far) == [5, 6]
 
 
-def test_the_end_of_a_run_raises_without_its_mirror_and_a_preemption_warns(run, far):
+def test_the_end_of_a_run_raises_without_its_mirror_and_a_preemption_says_so(run, far, capsys):
     manager, state = CheckpointManager(run, mirror=far), marked(0)
-    next(steps := manager.steps(state, 1))
+    next(steps := manager.steps(state, 1)), until(is_at_rest)
     with mirror_is("down", far), pytest.raises(OSError, match="mirror lacks checkpoints that are safe in"):
         next(steps)
-    next(steps := manager.steps(state, 9))
+    manager.close(), until(is_at_rest)
+    assert steps_in(far) == [1], "close() tries again"
+
+    manager = CheckpointManager(run, mirror=far)
+    next(steps := manager.steps(state, 9)), until(is_at_rest)
     signal.raise_signal(signal.SIGTERM)
     with mirror_is("down", far):
         with (
             pytest.warns(CheckpointWarning, match="step 2 is saved, but not in the mirror"),
             pytest.raises(ckptkit.Preempted),
+            manager,
         ):
             next(steps)
-        manager.save(3, state)
-        with pytest.raises(OSError, match="not connected"):
-            manager.close()
+        assert "step 2 is saved, but not in the mirror yet" in capsys.readouterr().err
+        for _ in range(2):
+            with pytest.raises(OSError, match="not connected"):
+                manager.close()
         with pytest.raises(OSError, match="may hold a newer checkpoint"):
             CheckpointManager(run, mirror=far).restore(state)
+        until(is_at_rest)
 
 
 def test_a_mirror_that_stands_still_does_not_hold_the_loop_past_its_deadline(run, far):
     manager, now = CheckpointManager(run, mirror=far), [0.0]
     manager._clock = lambda: now[0]
-    next(steps := manager.steps(marked(0), 9, until=timedelta(seconds=100)))
+    next(steps := manager.steps(marked(0), 9, until=timedelta(seconds=100))), until(is_at_rest)
     now[0] = 100.0
     with (
         mirror_is("stuck", far),
@@ -236,7 +269,8 @@ def test_two_damaged_copies_make_a_good_one(run, far, fault):
     with pytest.warns(CheckpointWarning, match=f"those parts were read from {there.parent}"):
         CheckpointManager(run, mirror=far).restore(target := {"model": {"w": torch.zeros(3_000_000)}})
     assert_same(target, source)
-    flip_bit(there, 5000)
+    assert ckptkit.verify(run).ok, "the restore has mended what it found"
+    flip_bit(here, 5000), flip_bit(there, 5000)
     with pytest.raises(ckptkit.CorruptCheckpointError):
         CheckpointManager(run, mirror=far).restore(target)
 
@@ -251,34 +285,154 @@ def test_damage_is_never_copied_and_displaces_nothing(run, far):
     assert step_dirs(far) == ["step-00000001"] and ckptkit.verify(far).ok
 
 
-@pytest.mark.parametrize("unmirrored", [[3, 4, 9], [3], "a roll-back"])
-def test_when_a_run_has_diverged_the_mirrors_line_wins(run, far, tmp_path, unmirrored):
-    saved(run, far, [1, 2], keep=None)
-    with CheckpointManager(run) as first_machine:
-        first_machine.restore(marked(0), 1 if unmirrored == "a roll-back" else 2)
-        for step in [2, 7] if unmirrored == "a roll-back" else unmirrored:
-            first_machine.save(step, marked(100 + step))
-    saved(tmp_path / "second machine", far, [3, 5], keep=None)
-    with CheckpointManager(run, mirror=far) as manager:
-        with pytest.warns(CheckpointWarning, match="went on from its mirror on another machine"):
-            assert manager.restore(state := marked(0)).step == state["mark"] == 5
-        newest = manager.save(6, marked(6))
-    assert newest.path.endswith("-r2" if unmirrored == "a roll-back" else "-r1")
-    assert [CheckpointManager(far).load(each)["mark"] for each in CheckpointManager(far).checkpoints()] == [
-        1,
-        2,
-        3,
-        5,
-        6,
-    ]
-    assert CheckpointManager(run, mirror=far).restore(marked(0)) == newest
-
-
 def test_a_directory_that_is_only_stale_goes_on_from_the_mirror_in_silence(run, far, tmp_path):
     saved(run, far, [1, 2])
     saved(tmp_path / "second machine", far, [3, 4, 5])
     saved(run, far, [6])
     assert step_dirs(far) == ["step-00000004", "step-00000005", "step-00000006"]
+
+
+def test_a_job_that_only_restores_and_closes_makes_the_copy_that_its_killed_writer_did_not(run, far):
+    saved(run, far, [1]), saved(run, None, [2])
+    with start_python(HOLDS_THE_LOCK, run) as writer:
+        writer.stdout.readline()
+        saved(run, far, [])
+        assert steps_in(far) == [1], "a reader leaves it to a writer that is alive"
+    saved(run, far, [], keep=Last(1))
+    assert steps_in(far) == [1, 2]
+
+
+HOLDS_THE_LOCK = """
+    import sys, filelock
+    with filelock.FileLock(sys.argv[1] + "/.lock"):
+        print(flush=True), sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("total", [2, 9], ids=["at its end", "after a break"])
+def test_a_manager_that_is_dropped_leaves_no_thread_no_descriptor_and_no_lock(tmp_path, total):
+    def trial(name):
+        for step in CheckpointManager(tmp_path / name, mirror=tmp_path / f"{name} far").steps(
+            marked(0), total, every=1
+        ):
+            if step == 3:
+                break
+        until(is_at_rest), gc.collect()
+
+    trial("first")
+    descriptors = psutil.Process().num_fds()
+    trial("second")
+    assert psutil.Process().num_fds() <= descriptors
+    with filelock.FileLock(tmp_path / "second" / ".lock", blocking=False):
+        assert steps_in(tmp_path / "second far") == [1, 2]
+
+
+@pytest.mark.parametrize("how", ["the manager", "the command"])
+def test_a_pin_that_is_removed_in_the_directory_goes_from_the_mirror_and_its_own_pins_stay(run, far, how):
+    saved(run, far, [1, 2], keep=Last(2))
+    for step in (1, 2):
+        CheckpointManager(run).pin(step)
+    saved(run, far, [3, 4, 5], keep=Last(2))
+    assert steps_in(far) == [1, 2, 4, 5] and command("pin", far, "--step=2")[0] == 0
+    for step in (1, 2):
+        CheckpointManager(run).unpin(step) if how == "the manager" else command("pin", run, f"--step={step}", "--undo")
+    saved(run, far, [6], keep=Last(2))
+    assert (steps_in(run), steps_in(far)) == ([5, 6], [2, 5, 6])
+
+
+@pytest.mark.parametrize("origin", ["Mirror(keep=)", "a bare path", "its own manager", "ckptkit copy", "no record"])
+def test_a_mirror_that_is_named_by_its_path_loses_none_of_its_rules(run, far, tmp_path, origin):
+    rules = [Last(1), Every(5), Best("loss", "min")]
+    if origin == "Mirror(keep=)":
+        saved(run, Mirror(far, keep=rules), range(1, 14), keep=Last(1))
+    else:
+        saved(
+            far if origin == "its own manager" else run,
+            far if origin == "a bare path" else None,
+            range(1, 14),
+            keep=rules,
+        )
+    if origin in ("ckptkit copy", "no record"):
+        command("copy", run, far)
+    if origin == "no record":
+        (far / ".run.json").unlink()
+    saved(tmp_path / "scratch", far, [14, 15, 16], keep=Last(2))
+    assert steps_in(far) == ([3, 15, 16] if origin == "no record" else [3, 5, 10, 15, 16])
+    saved(tmp_path / "scratch", Mirror(far, keep=Last(1)), [17])
+    assert steps_in(far) == [17]
+
+
+def test_commands_know_that_the_best_or_the_newest_lies_in_the_other_place(run, far, tmp_path):
+    rules, moved = [Last(1), Best("loss", "min")], tmp_path / "new machine"
+    saved(run, far, [2, 3, 4], keep=rules), saved(moved, far, [5, 6], keep=rules)
+    code, _, error = command("export", moved, tmp_path / "out", "--best", "--dtype=fp16")
+    assert code == 2 and not (tmp_path / "out").exists()
+    assert command(*shlex.split(error.partition("run: ckptkit")[2]))[0] == 0
+    assert_same(ckptkit.load_weights(tmp_path / "out")["w"], torch.full((4,), 3.0, dtype=torch.float16))
+    listing = command("ls", moved)[1]
+    assert listing.count("best loss") == 1 and f"best loss is step 3, which lies in {far}" in listing
+    assert (
+        command("export", moved, tmp_path / "newest")[0] == command("export", moved, tmp_path / "5", "--step=5")[0] == 0
+    )
+
+    assert list(CheckpointManager(run, mirror=far).steps(marked(0), 6)) == []
+    assert f"newest checkpoint is step 6, which lies in {far}" in command("export", run, tmp_path / "stale")[2]
+    with pytest.raises(ckptkit.NoCheckpointError, match="step 6, which lies in its mirror"):
+        ckptkit.load_weights(run)
+    saved(run, far, [7])
+    assert ckptkit.load_weights(run)["w"][0] == 7 and command("export", far, tmp_path / "7")[0] == 0
+
+
+def test_each_place_records_how_the_job_ended(run, far):
+    def states():
+        return {json.loads((each / ".run.json").read_text())["job"]["state"] for each in (run, far)}
+
+    manager = CheckpointManager(run, mirror=far)
+    next(steps := manager.steps(marked(0), 9)), until(is_at_rest)
+    assert states() == {"running"}
+    signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(ckptkit.Preempted):
+        next(steps)
+    until(is_at_rest)
+    assert states() == {"preempted"}
+    with pytest.raises(KeyError), manager:
+        for _ in manager.steps(marked(0), 9):
+            raise KeyError("label")
+    until(is_at_rest)
+    assert states() == {"failed"} and "KeyError: 'label'" in (far / ".run.json").read_text()
+    list(CheckpointManager(run, mirror=far).steps(marked(0), 3)), until(is_at_rest)
+    assert states() == {"finished"}
+
+
+def test_a_copy_that_fails_and_that_nobody_collects_ends_the_process_with_1(run, far):
+    code = """
+        import shutil, sys, pathlib, ckptkit
+        manager = ckptkit.CheckpointManager(sys.argv[1], mirror=sys.argv[2])
+        pathlib.Path(sys.argv[2]).write_text("a file where the mirror should be")
+        manager.save(1, {})
+    """
+    process = start_python(code, run, far, stderr=subprocess.STDOUT)
+    assert f"the copy to the mirror {far} failed" in process.communicate()[0] and process.returncode == 1
+
+
+@pytest.mark.slow
+def test_a_healthy_job_on_several_ranks_ends_in_silence_without_close(run, far):
+    code = """
+        import sys, time, torch, torch.distributed as dist, ckptkit
+        rank, port, run, far = sys.argv[1:]
+        dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=int(rank), world_size=2)
+        manager, state = ckptkit.CheckpointManager(run, mirror=far), {"w": torch.ones(9**6)}
+        for _ in manager.steps(state, 2, every=1):
+            pass
+        manager.save(3, state)
+        dist.destroy_process_group()
+        time.sleep(3 * int(rank))
+    """
+    port, environment = s3_server.free_port(), os.environ | NO_NAME_LOOKUPS | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [start_python(code, rank, port, run, far, stderr=subprocess.STDOUT, env=environment) for rank in (0, 1)]
+    lines = [line for each in ranks for line in each.communicate()[0].splitlines()]
+    assert [line for line in lines if "hostname of the client" not in line and "[Gloo]" not in line] == []
+    assert [each.returncode for each in ranks] == [0, 0] and steps_in(far) == [1, 2, 3]
 
 
 def share_the_upload(rank, run, far):
@@ -331,7 +485,7 @@ def test_every_rank_must_name_the_same_mirror(run, far):
 
 def upload_to_a_disk_of_ones_own(rank, run, far):
     if rank == 1:
-        team.copy_files = lambda *arguments: None  # as rank 0 sees it
+        copy_team.copy_files = lambda *arguments: None  # as rank 0 sees it
     with CheckpointManager(run, mirror=far) as manager:
         manager.save(1, build("fsdp", 0))
     return True

@@ -10,7 +10,6 @@ import pytest
 
 import ckptkit
 from ckptkit import Best, Checkpoint, CheckpointManager, CheckpointWarning, Every, Last
-from ckptkit.catalog.names import Slot
 from ckptkit.catalog.retention import decide
 from ckptkit.storage.local import LocalStorage
 from tests.support import assert_same, damage, marked, step_dirs, steps_of, with_nan
@@ -66,8 +65,8 @@ def test_every_by_time():
         created = datetime(2024, 1, 1, tzinfo=timezone.utc) + timedelta(minutes=minutes)
         return Checkpoint(step, "", {}, created, 0, False, False)
 
-    run = {Slot(0, step): at(step, minutes) for step, minutes in enumerate([10, 50, 60, 119, 200, 210, 220])}
-    assert [removal.slot.step for removal in decide(run, [Every(timedelta(hours=1))], Slot(0, 6))] == [1, 3, 5]
+    run = {step: at(step, minutes) for step, minutes in reversed(list(enumerate([10, 50, 60, 119, 200, 210, 220])))}
+    assert list(decide(run, [Every(timedelta(hours=1))])) == [1, 3, 5]
 
 
 @pytest.mark.parametrize(
@@ -145,8 +144,8 @@ def test_damage_that_comes_while_the_writer_runs_is_noticed_before_a_deletion(ru
 
 def test_after_a_roll_back_the_abandoned_steps_come_last(run):
     manager = saved(run, Last(4), [10, 20, 30, 40])
-    manager.restore(marked(0), 20)
-    rolled_back = manager.save(25, marked(25))
+    manager.restore(state := marked(0), 20)
+    rolled_back = manager.save(25, state)
     assert short_names(run) == ["10", "20", "25-r1", "40"]
     assert steps_of(manager) == [10, 20, 40, 25]
     assert manager.restore(marked(0)).step == 25
@@ -263,8 +262,8 @@ def test_each_removal_is_logged(run, caplog):
 @pytest.mark.parametrize("file", ["state.json", "manifest.json"])
 def test_what_was_rolled_back_over_is_abandoned_even_below_the_next_save(run, file):
     manager = saved(run, Last(9), [1000, 1400, 1700])
-    manager.restore(marked(0), 1000)
-    damage(manager.save(2000, marked(2000)), file)
+    manager.restore(state := marked(0), 1000)
+    damage(manager.save(2000, state), file)
     assert short_names(run) == ["1000", "1400", "1700", "2000-r1"]
     assert ckptkit.verify(run).resume_from.step == 1000
     with pytest.warns(CheckpointWarning, match="using step 1000"):
@@ -273,11 +272,11 @@ def test_what_was_rolled_back_over_is_abandoned_even_below_the_next_save(run, fi
 
 def test_abandoned_steps_go_first_and_a_return_to_them_brings_them_back(run):
     manager = saved(run, Last(3), [10, 14, 17])
-    manager.restore(marked(0), 10)
-    manager.save(20, marked(20))
+    manager.restore(state := marked(0), 10)
+    manager.save(20, state)
     assert short_names(run) == ["10", "17", "20-r1"]
-    manager.restore(marked(0), 17)
-    damage(manager.save(30, marked(30)))
+    manager.restore(state, 17)
+    damage(manager.save(30, state))
     assert short_names(run) == ["10", "17", "30-r2"] and ckptkit.verify(run).resume_from.step == 17
 
 

@@ -19,7 +19,8 @@ import torch
 
 import ckptkit
 from ckptkit import CheckpointManager, Last
-from ckptkit.mirror import keeper
+from ckptkit.catalog import copier
+from ckptkit.saving import copies
 from ckptkit.storage import BLOCK_SIZE, locate, s3, s3_copy
 from tests import s3_server
 from tests.places import Place
@@ -28,6 +29,7 @@ from tests.ranks import on_ranks
 from tests.support import assert_same, marked, start_python, step_dirs
 from tests.test_backends import LARGE
 from tests.test_file_systems import check_a_run_where_nothing_is_removed
+from tests.test_mirror import has_news, is_at_rest, until
 from tests.test_sharding import build, gathered, train
 
 pytestmark = pytest.mark.s3
@@ -174,15 +176,35 @@ def test_a_mirror_whose_key_may_not_delete_gets_over_a_copy_that_was_cut_short(b
 
 
 def test_a_mirror_catches_up_after_an_outage_of_its_store(bucket, flaky, proxy, run, monkeypatch):
-    monkeypatch.setattr(keeper, "LONGEST_RETRY", 0.05)
+    monkeypatch.setattr(copier, "LONGEST_RETRY", 0.05)
     mirror = ckptkit.Mirror(flaky / "run", keep=[ckptkit.Last(1), ckptkit.Every(20)], storage_options=flaky.options)
     manager = ckptkit.CheckpointManager(run, keep=ckptkit.Last(1), mirror=mirror, timeout=1)
     with pytest.warns(ckptkit.CheckpointWarning, match="is failing"):
-        for step in manager.steps(marked(0), 50, every=1):
+        for step in manager.steps(marked(0), 50, every=1, background=False):
             proxy.fault = lambda request, step=step: "503" if step < 50 else None
-            time.sleep(0.05)
+            until(lambda step=step: step != 2 or has_news(manager))
             assert len(step_dirs(run)) <= 5
     assert [each.step for each in bucket.manager().checkpoints()] == [20, 40, 50]
+
+
+def test_a_notice_with_the_mirrors_store_down_is_answered_at_once_and_the_job_ends(flaky, proxy, run, monkeypatch):
+    def fail(request):
+        told_by_then.append(told[:])
+        return "503"
+
+    told, told_by_then = [], []
+    monkeypatch.setattr(copies, "tell", told.append)
+    monkeypatch.setattr(copies, "_OUTAGE_AT_A_NOTICE", 1.0)
+    manager = ckptkit.CheckpointManager(run, mirror=ckptkit.Mirror(flaky / "run", storage_options=flaky.options))
+    next(steps := manager.steps(marked(0), 9)), until(is_at_rest)
+    proxy.fault = fail
+    signal.raise_signal(signal.SIGTERM)
+    with pytest.warns(ckptkit.CheckpointWarning, match="has been failing for"), pytest.raises(ckptkit.Preempted):
+        next(steps)
+    assert any("step 1 is saved, but not in the mirror" in "".join(each) for each in told_by_then)
+    proxy.fault = lambda request: None
+    manager.close()
+    assert [each.step for each in flaky.manager().checkpoints()] == [1]
 
 
 @pytest.mark.parametrize("refusal", ["400", "501"])
@@ -196,7 +218,8 @@ def test_a_refused_listing_of_uploads_does_not_keep_a_killed_save_from_being_swe
 
     bucket.fill("run/step-00000001", {".incomplete": b"token", "state.json": b"{}"})
     proxy.fault = refuse_listing
-    assert flaky.manager().save(1, marked(1)).path == bucket / "run/step-00000001"
+    flaky.manager().save(2, marked(2))
+    assert bucket.steps() == ["step-00000002"]
     assert any("uploads" in line for line in proxy.requests) and bucket.verify().ok
 
 

@@ -43,6 +43,7 @@ def test_tensors_modules_and_optimizers():
     assert torch_private.has_step_hooks(optimizer) and not torch_private.has_load_pre_hooks(optimizer)
     optimizer.register_load_state_dict_pre_hook(print)
     assert torch_private.has_load_pre_hooks(optimizer)
+    assert len(torch_private.loader_workers(iter(torch.utils.data.DataLoader([1], num_workers=1)))) == 1
 
 
 def test_wrappers_and_kinds_of_shards():

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from ckptkit.audit.scope import Scope
 from ckptkit.catalog import names, shared_copy
-from ckptkit.catalog.choice import VanishedError, read_record
-from ckptkit.catalog.order import Standing, fallback_order, preferred_records, standing_of
-from ckptkit.catalog.records import Committed, Record, Status, inspect
+from ckptkit.catalog.order import Order, Standing, fallback_order, standing_of
+from ckptkit.catalog.records import Committed, Record, Status, VanishedError, inspect, read_record
 from ckptkit.catalog.run import MAX_LISTINGS, Run
 from ckptkit.catalog.verification import check_files, problems_in
 from ckptkit.errors import DamageError, Problem
@@ -23,7 +22,7 @@ def verify_run(scope: Scope, run: Run) -> tuple[list[Item], Item | None]:
         if not was_committed or any(item.status != "incomplete" for item in items):
             break  # otherwise a writer pruned them all while we read, and there are newer ones
     placed = {item.path: item for item in items if item.status != "incomplete"}
-    preferred = preferred_records(run, (record for record in reversed(records) if record.path in placed))
+    preferred = Order.of(run, {record.slot: record for record in records if record.slot and record.path in placed})
     first = next(fallback_order((placed[record.path] for record in preferred), _standing), None)
     return verify_shared_copies(scope, records) + items, first if first and first.is_sound else None
 

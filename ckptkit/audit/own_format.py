@@ -10,10 +10,11 @@ from ckptkit.audit import own_tree
 from ckptkit.audit.checkpoints import verify_checkpoint
 from ckptkit.audit.ownership import own_directory
 from ckptkit.audit.scope import Scope
-from ckptkit.catalog import names
+from ckptkit.catalog import elsewhere, names
 from ckptkit.catalog.checked import damage_in
 from ckptkit.catalog.choice import choose, read_one
 from ckptkit.catalog.contents import Contents
+from ckptkit.catalog.order import Order
 from ckptkit.catalog.records import Committed, Record, inspect, is_usable
 from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
@@ -129,6 +130,11 @@ def _pick_newest(storage: Storage, path: str, read: Callable[[Committed], T], *,
     """Read one checkpoint, or the newest good one of a run."""
     if is_checkpoint_directory(storage, path):
         choice = read_one(inspect(storage, path), read)
+    elif (later := elsewhere.newer_in_mirror(Run(storage, path))) is not None:
+        raise NoCheckpointError(
+            f"the run's newest checkpoint is step {later.step}, which lies in its mirror {elsewhere.describe(later)} "
+            f"and not in {path}: read it from there"
+        )
     elif (newest := choose(Run(storage, path), read, weights=weights)) is not None:
         choice = newest
     else:
@@ -142,7 +148,7 @@ def _takes_weights_only(run: Run, wanted: Wanted) -> bool:
     """Whether a weights-only checkpoint of the run will do: it has what is wanted, or the run has no other kind."""
     if not wanted.weights:
         return not any(is_usable(each) and not each.checkpoint.weights_only for each in run.records().values())
-    newest = None if wanted.key is None else run.newest()
+    newest = None if wanted.key is None else next(iter(Order.of(run)), None)
     return not isinstance(newest, Committed) or _is_in_weights(newest, wanted.key)
 
 

@@ -7,11 +7,13 @@ from typing import Literal
 
 from ckptkit.audit.checkpoints import verify_checkpoint
 from ckptkit.audit.scope import Scope
-from ckptkit.catalog import names, pruning, retention, shared_copy
+from ckptkit.catalog import names, pruning, retention
 from ckptkit.catalog.names import Slot
-from ckptkit.catalog.notes import RunNotes, read_notes
-from ckptkit.catalog.order import by_preference, is_good, roll_backs_of
-from ckptkit.catalog.records import Checkpoint, Committed, DanglingLinkError, Record, Status, inspect, is_usable
+from ckptkit.catalog.order import Order, is_good_record
+from ckptkit.catalog.place import Place
+from ckptkit.catalog.pruning import Hold, Plan
+from ckptkit.catalog.records import Committed, DanglingLinkError, Record, Status, is_usable
+from ckptkit.catalog.retention import Removal
 from ckptkit.catalog.rules import Rule, describe
 from ckptkit.catalog.run import Run
 from ckptkit.errors import CheckpointError, DamageError, DirectoryInUseError, NoCheckpointError
@@ -42,55 +44,51 @@ def as_only_writer(run: Run, *, trust_absence: bool) -> Iterator[None]:
             lock.release()
 
 
-def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool) -> list[Decision]:
-    """A decision for each checkpoint of a run, oldest first. Without rules, every intact checkpoint stays."""
-    records = {slot: record for slot, record in run.records().items() if record.has_place}
-    if not records:
+def plan(scope: Scope, run: Run, rules: Sequence[Rule], *, damaged: bool, abandoned: bool) -> list[Decision]:
+    """What the run's pruner would do under these rules, by slot. Without rules, every intact checkpoint stays."""
+    place = Place(run, tuple(rules) or None)
+    place.read_all()
+    if not place.inventory.records:
         raise NoCheckpointError(f"there is no checkpoint in {run.path}")
     checked: dict[Slot, Item] = {}
-    roll_backs = roll_backs_of(run, reversed(records.values()))
-
-    def usable(slot: Slot) -> Checkpoint | None:
-        record = records[slot]
-        is_sound = checked[slot].is_sound if slot in checked else is_usable(record)
-        return record.checkpoint if is_sound and isinstance(record, Committed) else None
-
     while True:  # damage in one that would stay gives another its place
-        known = {slot: usable(slot) for slot in records}
-        preferred = (slot for slot, _ in by_preference(reversed(records), roll_backs))
-        anchor = next((slot for slot in preferred if is_good(known[slot])), None)
-        removals = {each.slot: each for each in retention.decide(known, rules, anchor, roll_backs)} if rules else {}
-        staying = [slot for slot in records if slot not in removals or removals[slot].action == "thin"]
-        # A link to a volume that is not mounted stays, and counts for nothing.
-        reachable = (slot for slot in staying if not isinstance(records[slot].error, DanglingLinkError))
-        if not (unchecked := [slot for slot in reachable if slot not in checked]):
+        order = Order([place.listing])
+        place.anchor = next(filter(is_good_record, order.in_place(place.inventory.records)), None)
+        outcome = Plan(place, order)
+        removals = outcome.removals() if rules else {}
+        if abandoned and place.anchor is not None and place.anchor.id not in order.abandoned:
+            removals |= {
+                slot: Removal("delete", order.abandoned[outcome.intact[slot].id].value) for slot in outcome.abandoned
+            }
+        staying = (slot for slot in place.inventory.records if slot not in removals or removals[slot].action == "thin")
+        if not _check(scope, place, [slot for slot in staying if slot not in checked], checked):
             break
-        for slot in unchecked:
-            item = verify_checkpoint(scope, records[slot])
-            if item is None or item.status in ("unreadable", "incomplete"):
-                raise CheckpointError(f"cannot check {records[slot].path}: {item.note if item else 'it has gone'}")
-            checked[slot] = item
 
-    reasons, decisions = retention.reasons_to_keep(known, rules, roll_backs), []
-    own_rules = (read_notes(run) or RunNotes()).keep
-    own_reasons = retention.reasons_to_keep(known, own_rules or (), roll_backs)
-    for slot, record in records.items():
+    reasons = retention.reasons_to_keep(outcome.checkpoints, rules, outcome.abandoned)
+    own_rules, decisions = place.notes.keep, []
+    own_reasons = retention.reasons_to_keep(outcome.checkpoints, own_rules or (), outcome.abandoned)
+    for slot, record in sorted(place.inventory.records.items()):
         kept_by = ", ".join(map(describe, reasons.get(slot, ())))
         if why_kept := pruning.why_it_must_stay(record):
             decision = Decision(record, "keep", why_kept)
-        elif known[slot] is None or not isinstance(record, Committed):
+        elif slot not in outcome.intact:
             problem = f"damaged ({DamageError(*checked[slot].problems)})"
-            why_kept = "; --damaged deletes it" if not damaged else "" if anchor else "; no good checkpoint is left"
+            why_kept = (
+                "; --damaged deletes it" if not damaged else "" if place.anchor else "; no good checkpoint is left"
+            )
             decision = Decision(record, "keep" if why_kept else "delete", problem + why_kept)
-        elif (removal := removals.get(slot)) and (removal.action == "delete" or record.can_be_thinned):
+        elif (removal := removals.get(slot)) and (removal.action == "delete" or outcome.intact[slot].can_be_thinned):
             overruled = [
                 rule for rule in own_reasons.get(slot, ()) if removal.action == "delete" or not rule.weights_only
             ]
             by_own = "keep=None" if own_rules is None else ", ".join(map(describe, overruled))
             flag = f", but the run's own rules would keep it ({by_own})" if by_own else ""
-            decision = Decision(record, removal.action, (kept_by or removal.reason) + flag)
+            reason = kept_by if kept_by and removal.action == "thin" else removal.reason
+            decision = Decision(record, removal.action, reason + flag)
         else:
-            decision = Decision(record, "keep", kept_by or ("it is the newest, or the way back" if rules else "intact"))
+            holds = outcome.holds.get(slot, ()) if slot in outcome.given_up else ()
+            held_by = next((hold.value for hold in holds), Hold.WAY_BACK.value if rules else "intact")
+            decision = Decision(record, "keep", kept_by or held_by)
         decisions.append(decision)
     return decisions
 
@@ -99,6 +97,21 @@ def carry_out(run: Run, decisions: list[Decision]) -> None:
     for decision in decisions:
         if decision.action != "keep":
             pruning.remove(decision.record, decision.action, decision.reason)
-    remaining = (record for record in run.records().values() if record.has_place)
-    for path in shared_copy.unused(run, run.storage.names(run.path), remaining):
-        shared_copy.remove(inspect(run.storage, path))
+    place = Place(run)
+    place.inventory.refresh()
+    pruning.remove_unused_copies(place)
+
+
+def _check(scope: Scope, place: Place, slots: list[Slot], checked: dict[Slot, Item]) -> bool:
+    """Verify some checkpoints, and tell the place what was found. Returns whether there were any."""
+    # A link to a volume that is not mounted stays, and counts for nothing.
+    records = {slot: place.inventory.records[slot] for slot in slots}
+    records = {slot: each for slot, each in records.items() if not isinstance(each.error, DanglingLinkError)}
+    for slot, record in records.items():
+        item = verify_checkpoint(scope, record)
+        if item is None or item.status in ("unreadable", "incomplete"):
+            raise CheckpointError(f"cannot check {record.path}: {item.note if item else 'it has gone'}")
+        checked[slot] = item
+        if isinstance(record, Committed) and item.is_sound != is_usable(record):
+            place.inventory.set_damaged(record, not item.is_sound)
+    return bool(records)

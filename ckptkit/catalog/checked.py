@@ -10,8 +10,12 @@ from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.formats import bounded_json, checksums, safetensors, tree
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.formats.safetensors import Header
-from ckptkit.storage import Reader
+from ckptkit.progress import Meter
+from ckptkit.storage import BLOCK_SIZE, Reader, Storage
+from ckptkit.storage.parallel import for_each
 from ckptkit.storage.system import aligned_buffer
+
+_MOST_THREADS = 12
 
 
 class IncompleteFileError(DamageError):
@@ -52,6 +56,23 @@ def open_file(record: Committed, file: FileRecord) -> Iterator["CheckedFile"]:
         checked = CheckedFile(reader, file, record.manifest.block_size, spare)
         checked.made_good = problem
         yield checked
+
+
+def copy_file(source: Committed, file: FileRecord, storage: Storage, path: str, meter: Meter) -> None:
+    """Copy one of a checkpoint's files. Damage raises before the copy appears."""
+
+    def copy_block(index: int, buffer: memoryview) -> None:
+        block = checked.read_block(index, buffer)
+        writer.write_block(index * BLOCK_SIZE, block)
+        meter.advance(len(block))
+
+    if source.manifest.block_size != BLOCK_SIZE:
+        raise FormatError(f"{source.path} has blocks of {source.manifest.block_size:,} bytes, which can't be copied")
+    # The source closes first, since it may be the very file that is replaced, which Windows refuses while it is open.
+    with storage.create(path, file.size) as writer, open_file(source, file) as checked:
+        # A sequential writer takes one thread. Any other is kept as busy as the slower side needs.
+        threads = writer.threads if writer.threads == 1 else max(writer.threads, min(checked.threads, _MOST_THREADS))
+        for_each(range(len(file.blocks)), copy_block, checked.buffer_size, threads)
 
 
 def _once(open_reader: Callable[[], Reader | None]) -> Callable[[], Reader | None]:

@@ -3,29 +3,31 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from ckptkit.catalog import commit, extras, names, shared_copy
-from ckptkit.catalog.checked import open_file
-from ckptkit.catalog.choice import VanishedError, read_record
-from ckptkit.catalog.inventory import tidy
-from ckptkit.catalog.records import Committed, Record, inspect, is_usable, read_manifest_bytes
+from ckptkit.catalog import commit, extras, names, pins, repair, shared_copy
+from ckptkit.catalog.checked import copy_file
+from ckptkit.catalog.names import Slot
+from ckptkit.catalog.records import (
+    Committed,
+    Record,
+    Status,
+    VanishedError,
+    inspect,
+    is_usable,
+    read_record,
+    unchanged_manifest,
+)
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.verification import check_files
-from ckptkit.errors import DamageError, DirectoryInUseError, FormatError, warn
-from ckptkit.formats import manifest
+from ckptkit.errors import DamageError, warn
 from ckptkit.formats.manifest import FileRecord
 from ckptkit.progress import Meter
-from ckptkit.storage import BLOCK_SIZE, Storage
-from ckptkit.storage.parallel import for_each
-
-_MOST_THREADS = 12
+from ckptkit.storage import Storage
 
 CopyFiles = Callable[[Committed, list[FileRecord], Storage, str, Meter], None]
 
 
 def copy_files(source: Committed, files: Iterable[FileRecord], storage: Storage, directory: str, meter: Meter) -> None:
     """Copy some of a checkpoint's files. Damage raises before the file that has it appears."""
-    if source.manifest.block_size != BLOCK_SIZE:
-        raise FormatError(f"{source.path} has blocks of {source.manifest.block_size:,} bytes, which can't be copied")
     for file in files:
         copy_file(source, file, storage, extras.path_in(storage, directory, file.name), meter)
 
@@ -38,61 +40,85 @@ def is_copy_of(there: Record | None, source: Committed, *, weights_only: bool = 
 
 
 def copy_checkpoint(
-    source: Committed, run: Run, name: str, meter: Meter, *, weights_only: bool = False, copy: CopyFiles = copy_files
-) -> int:
-    """Copy what `run` lacks of a checkpoint and of its frozen tensors, and return the bytes copied.
+    source: Committed,
+    run: Run,
+    meter: Meter,
+    *,
+    present: Committed | None = None,
+    weights_only: bool = False,
+    pins_follow: bool = False,
+    copy: CopyFiles = copy_files,
+) -> tuple[Slot, int]:
+    """Copy what `run` lacks of a checkpoint and of its frozen tensors. Returns the copy's slot and the bytes copied.
 
-    The caller holds that run's lock. It raises DamageError for damage in the source, and VanishedError if that was
-    pruned meanwhile.
+    It needs no lock. It raises DamageError for damage in the source, and VanishedError if that was pruned meanwhile.
+    present: the copy that `run` is known to have, under whichever name.
+    pins_follow: whether a pin goes along as one that follows the source's.
     """
     size = 0
     if (frozen := shared_copy.find(source)) is not None:
-        name_of_copy = source.storage.split(frozen.path)[1]
-        if not is_usable(inspect(run.storage, run.storage.join(run.path, name_of_copy))):
-            try:
-                if not isinstance(frozen, Committed) or frozen.problems:
-                    raise VanishedError(shared_copy.why_unusable(frozen))
-                size += read_record(frozen, lambda record: _copy(record, run, name_of_copy, meter, False, copy))
-            except (DamageError, VanishedError) as error:  # a resume onto the same base does not need it
-                if inspect(source.storage, source.path).has_place:
-                    warn(f"{source.path} is copied without its frozen tensors: {error}")
-    return size + read_record(source, lambda record: _copy(record, run, name, meter, weights_only, copy))
+        try:
+            size = copy_shared(frozen, run, meter, copy)
+        except (DamageError, VanishedError) as error:  # a resume onto the same base does not need it
+            if inspect(source.storage, source.path).has_place:
+                warn(f"{source.path} is copied without its frozen tensors: {error}")
+    slot = (present and present.slot) or source.slot or source.own_slot
+    # Another line of the run may have taken the name.
+    while (there := run.inspect(slot)).has_place and not repair.may_be_copy_of(there, source, meter):
+        slot = Slot(slot.round + 1, slot.step)
+    is_thinned = source.can_be_thinned and (weights_only or names.THINNED_NOTE in source.entries)
+    path, copied = read_record(source, lambda _: _copy(source, there, meter, is_thinned, pins_follow, copy))
+    return names.parse_slot(run.storage.split(path)[1]) or slot, size + copied
 
 
-def _copy(source: Committed, run: Run, name: str, meter: Meter, weights_only: bool, copy: CopyFiles) -> int:
-    storage, path = run.storage, run.storage.join(run.path, name)
+def copy_shared(frozen: Record, run: Run, meter: Meter, copy: CopyFiles = copy_files) -> int:
+    """Copy a run's frozen tensors unless `run` has them, and return the bytes copied."""
+    there = inspect(run.storage, run.storage.join(run.path, frozen.storage.split(frozen.path)[1]))
+    if is_usable(there):
+        return 0
+    if not isinstance(frozen, Committed) or frozen.problems:
+        raise VanishedError(shared_copy.why_unusable(frozen))
+    if there.has_place and not repair.may_be_copy_of(there, frozen, meter):
+        read_record(frozen, lambda _: check_files(frozen, meter))  # a damaged copy gives way only to a good one
+        commit.delete(run.storage, there.path)
+        there = inspect(run.storage, there.path)
+    return read_record(frozen, lambda _: _copy(frozen, there, meter, False, False, copy))[1]
+
+
+def _copy(
+    source: Committed, there: Record, meter: Meter, is_thinned: bool, pins_follow: bool, copy: CopyFiles
+) -> tuple[str, int]:
+    storage = there.storage
+    if there.has_place:
+        size = 0 if is_usable(there) else repair.mend_both(there, source, meter)
+        if isinstance(there := inspect(storage, there.path), Committed) and there.status is Status.COMMITTED:
+            is_enough = is_copy_of(there, source, weights_only=is_thinned)
+            return there.path, size + (0 if is_enough else _make_whole(source, there, meter, copy))
+        raise there.error or VanishedError(f"{there.path} was pruned while it was being completed")
     if source.problems:
         raise DamageError(*source.problems)
-    is_thinned = source.can_be_thinned and (weights_only or names.THINNED_NOTE in source.entries)
-    files = source.manifest.files_of("weights") if is_thinned else source.files
-    tidy(there := inspect(storage, path))
-    if there.error is not None:
-        raise there.error
-    if is_copy_of(there, source, weights_only=is_thinned):
-        return 0
-    if is_usable(there):
-        if there.manifest.checksum != source.manifest.checksum:
-            raise DirectoryInUseError(f"{path} is another checkpoint than {source.path}, under the same name")
-        return _make_whole(source, there, meter, copy)
-    if there.has_place:
-        check_files(source, meter)  # two damaged copies may still make a good one, so one gives way only to a good one
-        commit.delete(storage, path)
 
-    data, claim = _manifest_bytes(source), commit.Claim(storage, path)
+    files = source.manifest.files_of("weights") if is_thinned else source.files
+    notes = {names.THINNED_NOTE: b""} if is_thinned else {}
+    if names.PINNED_NOTE in source.entries:
+        notes[names.PINNED_NOTE] = pins.contents(following=pins_follow)
+    data = unchanged_manifest(source)
+    claim = commit.Claim(storage, there.path, is_alone=False, copy_of=source.manifest.checksum)
     meter.expect(sum(file.size for file in files))
     try:
-        claim.take(for_a_copy=True)
+        claim.take()
         copy(source, files, storage, claim.path, meter)
         _copy_extras(source, storage, claim.path, meter)
-        is_pinned = names.PINNED_NOTE in source.entries
-        for note in [names.THINNED_NOTE] * is_thinned + [names.PINNED_NOTE] * is_pinned:
+        for name in {names.THINNED_NOTE, names.PINNED_NOTE}.intersection(there.entries).difference(notes):
+            storage.remove(storage.join(claim.path, name))  # from a copy that did not finish
+        for name, contents in notes.items():
             with suppress(FileExistsError):
-                storage.create_exclusive(storage.join(claim.path, note), b"")
+                storage.create_exclusive(storage.join(claim.path, name), contents)
         claim.commit(data)
     except BaseException:
         claim.abandon()
         raise
-    return sum(file.size for file in (*files, *source.manifest.extras))
+    return claim.path, sum(file.size for file in (*files, *source.manifest.extras))
 
 
 def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyFiles) -> int:
@@ -117,29 +143,3 @@ def _copy_extras(source: Committed, storage: Storage, directory: str, meter: Met
                 if not inspect(source.storage, source.path).has_place:
                     raise
                 warn(f"{source.path} is copied without a damaged one of its extras ({damage})")
-
-
-def copy_file(source: Committed, file: FileRecord, storage: Storage, path: str, meter: Meter) -> None:
-    """Copy one of a checkpoint's files. Damage raises before the copy appears."""
-
-    def copy_block(index: int, buffer: memoryview) -> None:
-        block = checked.read_block(index, buffer)
-        writer.write_block(index * BLOCK_SIZE, block)
-        meter.advance(len(block))
-
-    with (
-        open_file(source, file) as checked,
-        storage.create(path, file.size) as writer,
-    ):
-        # A sequential writer takes one thread. Any other is kept as busy as the slower side needs.
-        threads = writer.threads if writer.threads == 1 else max(writer.threads, min(checked.threads, _MOST_THREADS))
-        for_each(range(len(file.blocks)), copy_block, checked.buffer_size, threads)
-
-
-def _manifest_bytes(source: Committed) -> bytes:
-    """The manifest's bytes, unchanged, so that both copies have one checksum whichever format wrote them."""
-    with suppress(FileNotFoundError, FormatError):
-        data = read_manifest_bytes(source.storage, source.path)
-        if manifest.parse(data).checksum == source.manifest.checksum:
-            return data
-    raise VanishedError(f"{source.path} was pruned while it was being read")

@@ -1,75 +1,115 @@
-"""What a writer knows of its run directory. It remembers each checkpoint, so a save costs no more in a long run."""
+"""What a process knows of one place. It remembers each checkpoint, so a save costs no more in a long run."""
 
-from ckptkit.catalog import commit, names
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from ckptkit.catalog import names
 from ckptkit.catalog.names import Slot
-from ckptkit.catalog.records import Checkpoint, Committed, Record, Status, is_usable
+from ckptkit.catalog.records import Committed, Record, Status, is_usable
 from ckptkit.catalog.run import Run
-from ckptkit.errors import warn
+from ckptkit.locks import ForkSafeLock
+from ckptkit.storage import Entry
+
+
+class Index:
+    """One place's checkpoints by id. Of two copies in that place, it has the one that is in better shape."""
+
+    def __init__(self, records: Mapping[Slot, Record]) -> None:
+        self.records = records
+        self.by_id: dict[str, Committed] = {}
+        self.file_counts: dict[str, int] = {}
+        """Of those that are usable. A thinned copy has fewer files."""
+        self.pinned: set[str] = set()
+        for record in records.values():
+            if isinstance(record, Committed):
+                key, count = record.id, len(record.files) if is_usable(record) else 0
+                if key not in self.by_id or count > self.file_counts.get(key, 0):
+                    self.by_id[key] = record
+                    if count:
+                        self.file_counts[key] = count
+                if names.PINNED_NOTE in record.entries:
+                    self.pinned.add(key)
 
 
 class Inventory:
-    """What a writer remembers of a run's checkpoints.
-
-    Only the holder of the directory's lock may `refresh` it, since that also clears what dead writers left.
-    """
+    """A place's folders, as last seen. It only reads. Its dicts are replaced and never changed, so threads share it."""
 
     def __init__(self, run: Run) -> None:
-        self.records: dict[Slot, Record] = {}
-        """Every checkpoint that has a place in the order."""
-        self.usable: dict[Slot, Checkpoint | None] = {}
-        """The same slots, with None for a checkpoint that is damaged or unreadable."""
-        self.proven_damaged: set[Slot] = set()
-        self._run = run
-        self.listing: set[str] = set()
-        """The names in the directory that need no second look."""
+        self.records: Mapping[Slot, Record] = {}
+        """The checkpoints that were ever committed."""
+        self.leftovers: Mapping[Slot, Record] = {}
+        """The step folders that hold no checkpoint."""
+        self.other_names: list[str] = []
+        self._run, self._index = run, Index(self.records)
+        self._settled: set[str] = set()
+        """The folders that need no second look."""
+        self._unsettled: set[Slot] = set()
+        self._is_damaged: dict[str, bool] = {}
+        """By id, what a full read has found."""
+        self._changing = ForkSafeLock()
+
+    @property
+    def index(self) -> Index:
+        if (index := self._index).records is not (records := self.records):
+            index = self._index = Index(records)
+        return index
+
+    def read_all(self) -> None:
+        """Look at every folder afresh."""
+        found = self._run.records()
+        self._remember(found, gone={*self.records, *self.leftovers} - found.keys())
 
     def refresh(self) -> None:
-        """List the directory, and look at the checkpoints that have come or gone."""
-        listing = set(self._run.storage.names(self._run.path))
-        changed = sorted(filter(None, map(names.parse_slot, listing ^ self.listing)))
-        for slot in changed:
-            self.forget(slot)
-        for slot, record in self._run.inspect_all([slot for slot in changed if slot.name in listing]).items():
-            tidy(self._remember(slot, record))
-            if slot not in self.usable or record.status is Status.UNREADABLE:
-                listing.discard(slot.name)
-        self.listing = listing
+        """List the directory, and look at the folders that have come, or that may have changed."""
+        listing, settled = set(self._run.listing()), self._settled
+        unsettled = {name: names.parse_slot(name) for name in listing - settled}
+        found = self._run.inspect_all(sorted(filter(None, unsettled.values())))
+        missing = filter(None, map(names.parse_slot, settled - listing))
+        self._remember(found, gone={*missing, *self._unsettled} - found.keys())
+        self.other_names = [name for name, slot in unsettled.items() if slot is None]
 
     def look_at(self, slot: Slot) -> Record:
-        return self._remember(slot, self._run.inspect(slot))
+        record = self._run.inspect(slot)
+        if not (record.entries or record.error):
+            self.forget(slot)
+        elif record.error or record != self.records.get(slot):  # whatever was derived from the records stays valid
+            self._remember({slot: record})
+        return self.records.get(slot, record)
+
+    def unreadable(self) -> list[Slot]:
+        records = self.records
+        return [slot for slot in self._unsettled if slot in records and records[slot].status is Status.UNREADABLE]
 
     def forget(self, slot: Slot) -> None:
-        """Make the next `refresh` look at this checkpoint afresh."""
-        self.listing.discard(slot.name)
-        self.records.pop(slot, None)
-        self.usable.pop(slot, None)
+        """Make the next `refresh` look at this folder afresh."""
+        self._remember({}, [slot])
 
-    def forget_all(self) -> None:
-        self.listing, self.records, self.usable = set(), {}, {}
+    def set_damaged(self, record: Committed, is_damaged: bool) -> None:
+        """Remember what a full read has found, since a `.damaged` note can't be left everywhere."""
+        self._is_damaged[record.id] = is_damaged
+        if record.slot is not None and (known := self.records.get(record.slot)) is not None:
+            self._remember({record.slot: known})
+        if not is_damaged:  # a note that comes later counts
+            del self._is_damaged[record.id]
 
-    def _remember(self, slot: Slot, record: Record) -> Record:
-        self.forget(slot)
-        if record.has_place:
-            self.records[slot] = record
-            self.usable[slot] = record.checkpoint if is_usable(record) and slot not in self.proven_damaged else None
-            if record.status is not Status.UNREADABLE:  # that may pass, so look again next time
-                self.listing.add(slot.name)
-        return record
-
-
-def tidy(record: Record) -> None:
-    """Finish what a writer that died left half done in one checkpoint's directory."""
-    storage = record.storage
-    try:
-        if record.status is Status.ABSENT:
-            storage.remove_dir(record.path)
-        elif record.status is Status.INCOMPLETE and not storage.stat(record.path).is_link:
-            storage.abort_uploads(record.path, [names.tensor_file(role, 0, 1) for role in ("weights", "state")])
-            commit.sweep(storage, record.path)
-        elif isinstance(record, Committed) and record.status is Status.COMMITTED:
-            if names.MARKER in record.entries:
-                commit.drop_stale_marker(storage, record.path)
-            if any(file.name in record.entries and file not in record.files for file in record.manifest.files):
-                commit.thin(storage, record)
-    except OSError as error:
-        warn(f"could not clear what an interrupted run left in {record.path}: {error}")
+    def _remember(self, found: Mapping[Slot, Record], gone: Collection[Slot] = ()) -> None:
+        if not (found or gone):
+            return
+        with self._changing:
+            records, leftovers = dict(self.records), dict(self.leftovers)
+            settled, unsettled = set(self._settled), self._unsettled - {*found, *gone}
+            for slot in (*found, *gone):
+                records.pop(slot, None)
+                leftovers.pop(slot, None)
+                settled.discard(slot.name)
+            for slot, record in found.items():
+                if isinstance(record, Committed) and record.id in self._is_damaged:
+                    entries = {name: each for name, each in record.entries.items() if name != names.DAMAGED_NOTE}
+                    entries |= {names.DAMAGED_NOTE: Entry(0)} if self._is_damaged[record.id] else {}
+                    record = replace(record, entries=entries)
+                (records if record.has_place else leftovers)[slot] = record
+                if record.status is Status.COMMITTED:
+                    settled.add(slot.name)
+                else:  # it may yet be finished, mended or readable
+                    unsettled.add(slot)
+            self.records, self.leftovers, self._settled, self._unsettled = records, leftovers, settled, unsettled

@@ -30,6 +30,22 @@ class WriterLock:
         """
         return self._owner == os.getpid() and (self._lock is None or self._lock.is_held())
 
+    @property
+    def keeps_everyone_out(self) -> bool:
+        """Whether what others left unfinished here is certain to be dead. Never on a store, which has no locks."""
+        return self._lock is not None and self._run.storage.locks_reach_everyone(self._run.path)
+
+    def is_held_by_another(self) -> bool:
+        storage, path = self._run.storage, self._run.path
+        if self.is_held():
+            return False
+        try:
+            if lock := storage.lock(storage.join(path, names.LOCK)):
+                lock.release()
+        except BlockingIOError:
+            return True
+        return False
+
     def take(self) -> None:
         storage, path = self._run.storage, self._run.path
         self.release()

@@ -12,26 +12,40 @@ from contextlib import contextmanager, suppress
 from ckptkit.catalog import names
 from ckptkit.catalog.records import Committed, Record, is_usable
 from ckptkit.errors import NoCheckpointError, abbreviate
+from ckptkit.storage import Entry
 
 _SECONDS_TO_WAIT = 5.0
+_FOLLOWING = b"This pin goes when the one in the run's directory does.\n"
 
 
 def of_step(path: str, records: Iterable[Record], step: int) -> list[Committed]:
-    """Every save of one step, the newest intact one last. Raises if the run at `path` has none."""
+    """Every save of one step, the preferred intact one last. `records` are in the run's order. Raises if none is."""
     committed = [record for record in records if isinstance(record, Committed)]
     if not (found := [record for record in committed if record.manifest.step == step]):
         steps = abbreviate(sorted({record.manifest.step for record in committed}, reverse=True)) or "none"
         raise NoCheckpointError(f"{path} has no checkpoint of step {step} (it has: {steps})")
+    found.reverse()
     return sorted(found, key=is_usable)
 
 
-def pin(record: Committed) -> None:
+def is_following(record: Record) -> bool:
+    """Whether a mirror's copy is pinned only because the directory's is. A pin that was set in its place is empty."""
+    return bool(record.entries.get(names.PINNED_NOTE, Entry(0)).size)
+
+
+def contents(*, following: bool) -> bytes:
+    return _FOLLOWING if following else b""
+
+
+def pin(record: Committed, *, following: bool = False) -> None:
     """Raise NoCheckpointError if a writer has removed or thinned the checkpoint first."""
     storage, note = record.storage, record.storage.join(record.path, names.PINNED_NOTE)
     deadline, listing = time.monotonic() + _SECONDS_TO_WAIT, list[str]()
     with suppress(FileNotFoundError):
+        if is_following(record) and not following:
+            storage.write_bytes(note, b"") if storage.can_rename(record.path) else storage.remove(note)
         with suppress(FileExistsError):
-            storage.create_exclusive(note, b"")
+            storage.create_exclusive(note, contents(following=following))
         # The pin is acknowledged next, so it must last.
         storage.sync_dir(record.path)
         while {names.MARKER, names.MANIFEST} <= set(listing := storage.names(record.path)):

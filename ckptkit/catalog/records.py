@@ -1,18 +1,22 @@
 """What one checkpoint directory holds, as far as its listing and its manifest can tell."""
 
 import errno
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 from ckptkit.catalog import extras, names
 from ckptkit.catalog.names import Slot
-from ckptkit.errors import FormatError, NoCheckpointError, Problem
-from ckptkit.formats import bounded_json, manifest
+from ckptkit.errors import CheckpointError, DamageError, FormatError, NoCheckpointError, Problem
+from ckptkit.formats import bounded_json, lineage, manifest
 from ckptkit.formats.manifest import FileRecord, Manifest, NewerFormatError
 from ckptkit.storage import Entry, Storage
+
+T = TypeVar("T")
 
 _MAX_LOOKS = 5
 
@@ -33,11 +37,10 @@ class Checkpoint:
     has_nan: bool
     info: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     pinned: bool = field(default=False, compare=False)
-    _before_infinities: list[int] = field(default_factory=list, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle a checkpoint, also one from an earlier release, which lacks the newer fields."""
-        vars(self).update({"info": {}, "pinned": False, "_before_infinities": [], **state})
+        vars(self).update({"info": {}, "pinned": False, **state})
 
 
 class Status(Enum):
@@ -46,6 +49,10 @@ class Status(Enum):
     INCOMPLETE = "incomplete"
     UNREADABLE = "unreadable"
     ABSENT = "absent"
+
+
+class VanishedError(CheckpointError):
+    """A writer pruned the checkpoint while it was being read."""
 
 
 class DanglingLinkError(OSError):
@@ -76,7 +83,39 @@ class Committed(Record):
 
     manifest: Manifest
     twin: "Committed | None" = field(default=None, compare=False, repr=False)
-    """The copy of the same manifest in the run's other place, from which damage here is made good."""
+    """The copy of the same manifest in another place of the run, from which damage here is made good."""
+
+    @cached_property
+    def id(self) -> str:
+        """The same for all copies of one save, whatever their place and name."""
+        return self.manifest.checksum[:16]
+
+    @cached_property
+    def clock(self) -> int:
+        """When it was written. Whatever its writer knew of has a lower clock."""
+        recorded = self.manifest.lineage and self.manifest.lineage.clock
+        return recorded or lineage.clock_at(self.manifest.created)
+
+    @cached_property
+    def has_clock(self) -> bool:
+        return self.manifest.lineage is not None and self.manifest.lineage.clock is not None
+
+    @cached_property
+    def progress(self) -> tuple[int, int]:
+        """Its step and its clock, by which the checkpoints that were not abandoned are ordered."""
+        return self.manifest.step, self.clock
+
+    @cached_property
+    def own_slot(self) -> Slot:
+        """The slot that its writer gave it. A copy may lie under another name."""
+        if self.manifest.lineage is None:
+            return self.slot or Slot(0, self.manifest.step)
+        return Slot(self.manifest.lineage.round, self.manifest.step)
+
+    @cached_property
+    def run_id(self) -> str:
+        """A run that began in format 1 has the id of one of those checkpoints."""
+        return self.manifest.lineage.run if self.manifest.lineage else self.id
 
     @cached_property
     def files(self) -> list[FileRecord]:
@@ -96,7 +135,6 @@ class Committed(Record):
             has_nan=self.manifest.has_nan,
             info=self.manifest.info,
             pinned=names.PINNED_NOTE in self.entries,
-            _before_infinities=list(self.manifest.infinities.before.values()) if self.manifest.infinities else [],
         )
 
     @property
@@ -141,6 +179,30 @@ def inspect(storage: Storage, path: str) -> Record:
         if record == earlier:
             break
     return record
+
+
+def read_record(record: Committed, read: Callable[[Committed], T]) -> T:
+    """Call `read` on a checkpoint, and tell damage from its having been deleted or thinned meanwhile."""
+    try:
+        return read(record)
+    except DamageError:
+        if has_vanished(record):
+            raise VanishedError(f"{record.path} was pruned while it was being read") from None
+        raise
+
+
+def has_vanished(record: Committed) -> bool:
+    now = inspect(record.storage, record.path)
+    return not now.has_place or (isinstance(now, Committed) and now.files != record.files)
+
+
+def unchanged_manifest(record: Committed) -> bytes:
+    """The manifest's own bytes, so that a copy has the same checksum whichever format wrote it."""
+    with suppress(FileNotFoundError, FormatError):
+        data = read_manifest_bytes(record.storage, record.path)
+        if manifest.parse(data).checksum == record.manifest.checksum:
+            return data
+    raise VanishedError(f"{record.path} was pruned while it was being read")
 
 
 def read_manifest(storage: Storage, directory: str) -> Manifest:

@@ -72,6 +72,10 @@ class Best:
 
 
 Rule = Last | Every | Best
+Rules = tuple[Rule, ...] | None
+"""None keeps everything. For a place, no rule at all means that its recorded rules go on."""
+
+DEFAULT_RULE = Last(3)
 
 
 def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:

@@ -1,12 +1,11 @@
-"""The checkpoints of a run directory, and their order."""
+"""A run directory, and the checkpoints that lie in it."""
 
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptkit.catalog import names
 from ckptkit.catalog.names import Slot
-from ckptkit.catalog.records import Committed, Record, Status, dangling_link, inspect
+from ckptkit.catalog.records import Record, dangling_link, inspect
 from ckptkit.errors import NoCheckpointError
 from ckptkit.formats import manifest
 from ckptkit.storage import Storage
@@ -20,30 +19,23 @@ MAX_LISTINGS = 20
 class Run:
     storage: Storage
     path: str
-    patient_until: float = 0.0
-    """Until this `time.monotonic()`, a file that is missing or short may only be late."""
 
-    def slots(self) -> list[Slot]:
-        """Oldest first. A directory that does not exist yet is an empty run."""
+    def listing(self) -> list[str]:
+        """A directory that does not exist yet is an empty run."""
         try:
-            listing = self.storage.names(self.path)
+            return self.storage.names(self.path)
         except FileNotFoundError:
             self._refuse_dangling_link()
             return []
-        return sorted(filter(None, map(names.parse_slot, listing)))
+
+    def slots(self) -> list[Slot]:
+        return sorted(filter(None, map(names.parse_slot, self.listing())))
 
     def path_of(self, slot: Slot) -> str:
         return self.storage.join(self.path, slot.name)
 
     def inspect(self, slot: Slot) -> Record:
-        while True:
-            record = inspect(self.storage, self.path_of(slot))
-            lacks_files = record.status is Status.DAMAGED and (
-                isinstance(record, Committed) or names.MANIFEST not in record.entries
-            )
-            if not lacks_files or time.monotonic() >= self.patient_until:
-                return record
-            time.sleep(0.1)
+        return inspect(self.storage, self.path_of(slot))
 
     def inspect_all(self, slots: list[Slot]) -> dict[Slot, Record]:
         found: dict[Slot, Record] = {}
@@ -51,17 +43,13 @@ class Run:
         return {slot: found[slot] for slot in slots}
 
     def records(self) -> dict[Slot, Record]:
-        """Oldest first. If a writer replaced the last checkpoint under our feet, it lists again."""
+        """By slot. If a writer replaced the last checkpoint under our feet, it lists again."""
         records: dict[Slot, Record] = {}
         for _ in range(MAX_LISTINGS):
             earlier, records = records, self.inspect_all(self.slots())
             if records == earlier or all(record.has_place for record in records.values()):
                 break
         return records
-
-    def newest(self) -> Record | None:
-        """The newest checkpoint that has a place in the order, whatever its state."""
-        return next((record for record in map(self.inspect, reversed(self.slots())) if record.has_place), None)
 
     def refuse_checkpoint_directory(self) -> None:
         """Raise if this is one checkpoint's own directory, which would otherwise pass for an empty run."""

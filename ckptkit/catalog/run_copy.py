@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from ckptkit.catalog import copying, places
-from ckptkit.catalog.choice import VanishedError
-from ckptkit.catalog.names import Slot
+from ckptkit.catalog import copying
+from ckptkit.catalog.abandonment import has_seen
 from ckptkit.catalog.notes import read_notes, write_notes
-from ckptkit.catalog.position import slot_of
-from ckptkit.catalog.records import Committed, Record
+from ckptkit.catalog.order import Order
+from ckptkit.catalog.place import Place
+from ckptkit.catalog.places import Places, require_one_run
+from ckptkit.catalog.records import Committed, Record, VanishedError
 from ckptkit.catalog.run import MAX_LISTINGS, Run
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.errors import CheckpointError, DamageError, DirectoryInUseError
@@ -26,16 +27,17 @@ def copy_run(
     source: Run, choose: Callable[[], list[Record]], target: Run, meter: Meter, *, weights_only: bool
 ) -> Iterator[Outcome]:
     """Copy the checkpoints that `choose` lists, newest first. If a writer prunes one meanwhile, it is asked again."""
-    writer, done = RunWriter(target, (), prunes=False), set[str]()
+    writer, done = RunWriter(Places(Place(target)), prunes=False), set[str]()
     chosen = choose()
     writer.open()
     try:
         for _ in range(MAX_LISTINGS):
-            _require_same_line(source, chosen, writer)
+            _require_same_line(source, chosen, writer.home)
+            present = writer.home.inventory.index.by_id
             has_vanished = False
             for record in reversed([each for each in chosen if each.path not in done]):
                 try:
-                    yield _copy_one(record, target, meter, weights_only)
+                    yield _copy_one(record, writer.home, present, meter, weights_only)
                     done.add(record.path)
                 except VanishedError:
                     has_vanished = True
@@ -45,23 +47,29 @@ def copy_run(
         else:
             raise CheckpointError(f"the checkpoints in {source.path} are being replaced faster than they can be copied")
         if (notes := read_notes(source)) is not None and read_notes(target) is None:
-            write_notes(target, notes)
+            write_notes(target, notes.for_a_copy())
     finally:
         writer.lock.close()
 
 
-def _require_same_line(source: Run, chosen: list[Record], writer: RunWriter) -> None:
-    here: dict[Slot, Record] = {slot_of(each): each for each in chosen if isinstance(each, Committed)}
-    here, there = source.records() | here, writer.inventory.records
-    places.require_one_run(here, there)
-    if places.is_ahead(here, there) and places.is_ahead(there, here):
+def _require_same_line(source: Run, chosen: list[Record], target: Place) -> None:
+    here = source.records() | {each.own_slot: each for each in chosen if isinstance(each, Committed)}
+    require_one_run(here, target.inventory.records)
+    ours, theirs = Order.of(source, here).heads, Order([target.listing]).heads
+
+    def is_ahead(heads: list[Committed], others: list[Committed]) -> bool:
+        return any(not any(has_seen(other, head) for other in others) for head in heads)
+
+    if is_ahead(ours, theirs) and is_ahead(theirs, ours):
         raise DirectoryInUseError(
-            f"the run has gone on in two ways, in {source.path} and in {writer.run.path}, so nothing was copied. "
+            f"the run has gone on in two ways, in {source.path} and in {target.run.path}, so nothing was copied. "
             "Copy into another directory."
         )
 
 
-def _copy_one(record: Record, target: Run, meter: Meter, weights_only: bool) -> Outcome:
+def _copy_one(
+    record: Record, target: Place, present: dict[str, Committed], meter: Meter, weights_only: bool
+) -> Outcome:
     if record.error is not None:
         raise record.error
     if not isinstance(record, Committed):
@@ -69,7 +77,9 @@ def _copy_one(record: Record, target: Run, meter: Meter, weights_only: bool) -> 
     if weights_only and not record.has_weights:
         return Outcome(record, "skipped", note="it has no weights entry")
     try:
-        size = copying.copy_checkpoint(record, target, slot_of(record).name, meter, weights_only=weights_only)
+        there = present.get(record.id)
+        slot, size = copying.copy_checkpoint(record, target.run, meter, present=there, weights_only=weights_only)
     except DamageError as damage:
         return Outcome(record, "damaged", note=str(damage))
+    target.tidy(below=slot)
     return Outcome(record, "copied" if size else "present", size)

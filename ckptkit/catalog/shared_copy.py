@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ckptkit.catalog import commit
+from ckptkit.catalog import commit, names
 from ckptkit.catalog.records import Committed, Record, Status, inspect
 from ckptkit.catalog.run import Run
 from ckptkit.errors import DamageError, logger
@@ -54,5 +54,8 @@ def unused(run: Run, listing: Iterable[str], records: Iterable[Record]) -> list[
 
 def remove(copy: Record, reason: str = "no checkpoint needs it") -> None:
     if copy.error is None and not copy.storage.stat(copy.path).is_link:
-        (commit.delete if copy.has_place else commit.sweep)(copy.storage, copy.path)
+        if copy.has_place:
+            commit.delete(copy.storage, copy.path)
+        else:
+            (commit.evict if names.MARKER in copy.entries else commit.sweep)(copy.storage, copy.path)
         logger.info("deleted %s: %s", copy.path, reason)

@@ -58,6 +58,17 @@ best_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print the result as JSON.")
 
 
+def same_command(source: str) -> list[str]:
+    """The words of the running command, with another source. Storage options may be secret, and are left out."""
+    context = click.get_current_context()
+    words = [context.info_name or "", source, without_credentials(context.params["destination"])]
+    for option in context.command.params:
+        value = context.params.get(option.name or "")
+        if isinstance(option, click.Option) and option.name != "storage_options" and (value or value == ""):
+            words += [option.opts[0]] if option.is_flag or value == "" else [option.opts[0], str(value)]
+    return words
+
+
 def printable(text: str) -> str:
     """The text with escapes for control codes and for what stdout cannot encode, since names come from files."""
     escaped = (
@@ -107,7 +118,7 @@ def print_table(rows: Sequence[Sequence[str]], *, status_column: int | None = No
 def checkpoint_as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     """The fields of a checkpoint, without `info`, which may hold tokens."""
     return {
-        **{name: value for name, value in vars(checkpoint).items() if name not in ("info", "_before_infinities")},
+        **{name: value for name, value in vars(checkpoint).items() if name != "info"},
         "created": checkpoint.created.isoformat(),
         "metrics": metrics_to_json(checkpoint.metrics),
     }

@@ -46,6 +46,8 @@ def copy(
         raise NoCheckpointError(f"{path} is a file: copy takes a run of ckptkit's, or one checkpoint's directory")
     is_one = is_checkpoint_directory(storage, path)
     require_apart(Run(storage, path), target)
+    if best is not None and not is_one:
+        picking.refuse_if_elsewhere(Run(storage, path), best, common.same_command)
 
     def choose() -> list[Record]:
         if is_one or step is not None or best is not None:

@@ -8,7 +8,8 @@ import click
 
 from ckptkit.audit import Scope, opening
 from ckptkit.audit.ownership import with_its_checkpoint
-from ckptkit.cli import common
+from ckptkit.catalog.run import Run
+from ckptkit.cli import common, picking
 from ckptkit.cli.common import best_option, json_option, say, storage_option
 from ckptkit.cli.wanted import picker_for
 from ckptkit.errors import abbreviate
@@ -63,6 +64,8 @@ def export(
     """
     system.allow_many_open_files()  # every rank's shards stay open
     storage, path = locate(source, storage_options)
+    if step is None and storage.stat(path).is_dir:
+        picking.refuse_if_elsewhere(Run(storage, path), best, common.same_command)
     with Meter("Exporting", None) as meter, Scope(storage, meter=meter).session(loading=True) as session:
         wanted = Wanted(weights=True, key=key, picker=picker_for(step, best))
         selection = opening.select(with_its_checkpoint(session.place(path)), wanted)

@@ -1,5 +1,6 @@
 """`ls`."""
 
+import shlex
 from datetime import datetime, timezone
 from typing import Any
 
@@ -7,8 +8,12 @@ import click
 
 from ckptkit.audit import Scope
 from ckptkit.audit.ownership import own_directory
+from ckptkit.catalog import elsewhere
 from ckptkit.catalog import records as catalog_records
+from ckptkit.catalog.notes import Elsewhere
+from ckptkit.catalog.order import Order
 from ckptkit.catalog.records import Committed, Record, Status, is_usable
+from ckptkit.catalog.rules import Best
 from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import json_option, storage_option
@@ -36,17 +41,35 @@ def ls(run: str, best: list[str], as_json: bool, storage_options: dict[str, Any]
     if not records:
         raise NoCheckpointError(f"{path} is not a ckptkit run or checkpoint: try `ckptkit verify` on it")
     marks = {each.path: _own_marks(each) for each in records}
-    rules = list(map(picking.parse_best, best)) or picking.recorded_rules(records)
-    for rule in rules if is_run else ():  # one checkpoint alone is no better than any other
-        for winner in picking.winners(records, rule):
-            marks[winner].append(f"best {rule.metric}")
+    outside = _add_marks(Run(storage, path), records, list(map(picking.parse_best, best)), marks) if is_run else []
     if as_json:
-        common.print_json(
-            {"ok": True, "path": path, "checkpoints": [_as_json(each, marks[each.path]) for each in records]}
-        )
+        checkpoints = [_as_json(each, marks[each.path]) for each in records]
+        others = [{"step": each.step, "place": each.place, "host": each.host, "mark": mark} for mark, each in outside]
+        common.print_json({"ok": True, "path": path, "checkpoints": checkpoints, "elsewhere": others})
         return
     rows = [(*_columns(each), ", ".join(marks[each.path])) for each in records]
     common.print_table([("STEP", "AGE", "SIZE", "KIND", "METRICS", "MARKS"), *rows], status_column=5, right=(0, 1, 2))
+    for mark, each in outside:
+        listing = shlex.join(["ckptkit", "ls", each.place])
+        common.say(f"The run's {mark} is step {each.step}, which lies in {elsewhere.describe(each)}. See: {listing}")
+
+
+def _add_marks(
+    run: Run, records: list[Record], rules: list[Best], marks: dict[str, list[str]]
+) -> list[tuple[str, Elsewhere]]:
+    """Mark the abandoned and the best. Returns the marks that belong to checkpoints in the run's other places."""
+    order, entries = Order.of(run, {each.slot: each for each in records if each.slot}), elsewhere.recorded(run)
+    outside = [("newest checkpoint", each) for each in filter(None, [elsewhere.newer(entries, order)])]
+    for record in records:
+        marks[record.path] += ["abandoned"] * (isinstance(record, Committed) and record.id in order.abandoned)
+    for rule in rules or order.recorded_rules():
+        winners = order.best(rule)
+        if (better := elsewhere.better(entries, order, rule)) is not None:
+            outside.append((f"best {rule.metric}", better))
+            winners = winners[: rule.n - 1]
+        for winner in winners:
+            marks[winner.path].append(f"best {rule.metric}")
+    return outside
 
 
 def _records_at(storage: Storage, path: str) -> tuple[list[Record], bool]:

@@ -1,11 +1,14 @@
 """Which checkpoint a path, `--step` and `--best` mean."""
 
-from collections.abc import Callable, Iterable
+import shlex
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from ckptkit.catalog import elsewhere
 from ckptkit.catalog.choice import choose, read_one
-from ckptkit.catalog.records import Committed, Record, inspect, is_usable
-from ckptkit.catalog.rules import Best, best_of
+from ckptkit.catalog.order import Order
+from ckptkit.catalog.records import Committed, inspect, is_usable
+from ckptkit.catalog.rules import Best
 from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
 from ckptkit.storage import Storage
@@ -20,18 +23,6 @@ def parse_best(text: str, *, weights_only: bool = False) -> Best:
     if len(parts) < 2 or parts[-1] not in ("min", "max"):
         raise ValueError(f"{text!r} does not say which way is best: write {text}:min or {text}:max")
     return Best(":".join(parts[:-1]), parts[-1], count, weights_only=weights_only)
-
-
-def recorded_rules(records: Iterable[Record]) -> list[Best]:
-    """The Best rules of the run's latest writer that had any."""
-    recorded: Any = next(
-        (each.manifest.best for each in list(records)[::-1] if isinstance(each, Committed) and each.manifest.best), ()
-    )
-    return [Best(metric, mode) for metric, mode in recorded]
-
-
-def winners(records: Iterable[Record], rule: Best) -> list[str]:
-    return best_of({each.path: each.checkpoint for each in list(records)[::-1] if is_usable(each)}, rule)
 
 
 def read_chosen(
@@ -49,7 +40,7 @@ def read_chosen(
             raise ValueError(f"{path} is one checkpoint: --step and --best choose among a run's")
         choice = read_one(inspect(storage, path), read)
     elif best is not None:
-        choice = read_one(inspect(storage, _best_path(run, best)), read)
+        choice = read_one(_best_of(run, best), read)
     elif (found := choose(run, read, step=step, weights=weights)) is not None:
         choice = found
     else:
@@ -59,24 +50,42 @@ def read_chosen(
     return choice.contents
 
 
-def read_for_showing(
-    storage: Storage, path: str, read: Callable[[Committed], T], *, step: int | None = None, best: str | None = None
-) -> T:
-    """Read one checkpoint at a path, and take a weights-only one only if the run has no other kind."""
-    records = Run(storage, path).records().values()
-    has_full = any(is_usable(record) and not record.checkpoint.weights_only for record in records)
-    return read_chosen(storage, path, read, step=step, best=best, weights=not has_full)
+def refuse_if_elsewhere(run: Run, best: str | None, command: Callable[[str], Sequence[str]]) -> None:
+    """Raise if the run's newest checkpoint, or its best, is known to lie in another of its places.
+
+    command: gives the words of the command that would work on that place.
+    """
+    if not (entries := elsewhere.recorded(run)):
+        return
+    order = Order.of(run)
+    if best is None:
+        entry, what = elsewhere.newer(entries, order), "newest checkpoint"
+    else:
+        rule = _rule_for(run, order, best)
+        entry, what = elsewhere.better(entries, order, rule), f"best {rule.metric}"
+    if entry is not None:
+        words = shlex.join(["ckptkit", *command(entry.place)])
+        raise NoCheckpointError(
+            f"the run's {what} is step {entry.step}, which lies in {elsewhere.describe(entry)} and not in {run.path}. "
+            f"To take one that is here, pass --step. To take that one, run: {words}"
+        )
 
 
-def _best_path(run: Run, best: str) -> str:
-    records = run.records().values()
-    rules = [rule for rule in recorded_rules(records) if best in ("", rule.metric)]
+def _rule_for(run: Run, order: Order, best: str) -> Best:
+    rules = [rule for rule in order.recorded_rules() if best in ("", rule.metric)]
     if not best and len(rules) != 1:
         raise ValueError(f"{run.path} was not saved with one Best rule: say which, as in --best val_loss:min")
-    rule = rules[0] if rules else parse_best(best)
-    if not (paths := winners(records, rule)):
-        known = sorted({name for each in records if is_usable(each) for name in each.checkpoint.metrics})
+    return rules[0] if rules else parse_best(best)
+
+
+def _best_of(run: Run, best: str) -> Committed:
+    order = Order.of(run)
+    rule = _rule_for(run, order, best)
+    if not (winners := order.best(rule)):
+        known = sorted({name for each in order.committed if is_usable(each) for name in each.checkpoint.metrics})
         raise NoCheckpointError(
             f"no checkpoint in {run.path} has {rule.metric!r} (there are: {abbreviate(known) or 'none'})"
         )
-    return paths[0]
+    if (entry := elsewhere.better(elsewhere.recorded(run), order, rule)) is not None:
+        warn(f"the run's best {rule.metric} is step {entry.step}, which lies in {elsewhere.describe(entry)}")
+    return winners[0]

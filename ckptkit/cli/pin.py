@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ckptkit.catalog import pins
+from ckptkit.catalog.order import Order
 from ckptkit.catalog.run import Run
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
@@ -26,7 +27,7 @@ def pin(run: str, step: int, undo: bool, as_json: bool, storage_options: dict[st
     """
     storage, path = locate(run, storage_options)
     storage.stat(path)
-    saves = pins.of_step(path, Run(storage, path).records().values(), step)
+    saves = pins.of_step(path, Order.of(Run(storage, path)), step)
     if undo:
         for record in saves:
             pins.unpin(record)

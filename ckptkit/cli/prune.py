@@ -32,6 +32,7 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
     "--weights-best", multiple=True, metavar="METRIC:min|max[:N]", help="Like --best, keeping only the weights."
 )
 @click.option("--damaged", is_flag=True, help="Delete damaged checkpoints too, if a good one remains.")
+@click.option("--abandoned", is_flag=True, help="Delete abandoned checkpoints too, if a good one remains.")
 @click.option("--dry-run", is_flag=True, help="Give each decision and its reason, and change nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--no-writer", is_flag=True, help="Where nothing can lock: an unfinished save's writer is dead.")
@@ -40,6 +41,7 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 def prune(
     run: str,
     damaged: bool,
+    abandoned: bool,
     dry_run: bool,
     yes: bool,
     no_writer: bool,
@@ -55,14 +57,16 @@ def prune(
     """
     rules = _rules(flags["last"], flags["every"], flags["best"], False)
     rules += _rules(flags["weights_last"], flags["weights_every"], flags["weights_best"], True)
-    if not rules and not damaged:
-        raise ValueError("say what to keep, as in --last 3, or pass --damaged")
+    if not (rules or damaged or abandoned):
+        raise ValueError("say what to keep, as in --last 3, or pass --damaged or --abandoned")
     target = Run(*locate(run, storage_options))
     if not target.slots():
         raise NoCheckpointError(f"{target.path} is not a ckptkit run")
     with nullcontext() if dry_run else pruning.as_only_writer(target, trust_absence=no_writer):
         with Meter("Checking", None) as meter:
-            decisions = pruning.plan(Scope(target.storage, meter=meter), target, rules, damaged=damaged)
+            decisions = pruning.plan(
+                Scope(target.storage, meter=meter), target, rules, damaged=damaged, abandoned=abandoned
+            )
         count = sum(decision.action != "keep" for decision in decisions)
         if not as_json:
             common.print_table(

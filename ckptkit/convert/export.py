@@ -12,7 +12,7 @@ from torch import Tensor
 from ckptkit.audit import Scope
 from ckptkit.audit.ownership import is_own_checkpoint
 from ckptkit.catalog import commit, extras
-from ckptkit.catalog.copying import copy_file
+from ckptkit.catalog.checked import copy_file
 from ckptkit.catalog.records import Committed
 from ckptkit.convert.confirming import confirm_readable
 from ckptkit.convert.plain_tensors import plain_tensors

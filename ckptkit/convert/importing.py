@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from ckptkit.catalog.order import Order
+from ckptkit.catalog.place import Place
+from ckptkit.catalog.places import Places
 from ckptkit.catalog.records import Checkpoint, is_usable
 from ckptkit.catalog.run import Run
 from ckptkit.catalog.writer import RunWriter
@@ -58,10 +61,10 @@ def save_into(
         warn("no entry looks like the weights, so there is no model.safetensors: name one with --weights")
     elif isinstance(state[weights_entry], dict) and _is_state_dict(state[weights_entry]):
         state = {**state, weights_entry: _unwrapped(state[weights_entry])}
-    writer = RunWriter(run, (), prunes=False)
+    writer = RunWriter(Places(Place(run)), prunes=False)
     try:
         if (
-            newest := max((slot for slot, each in run.records().items() if is_usable(each)), default=None)
+            newest := next((each.checkpoint for each in Order.of(run) if is_usable(each)), None)
         ) and step <= newest.step:
             raise DirectoryInUseError(
                 f"{run.path} has already reached step {newest.step}: import into another directory"

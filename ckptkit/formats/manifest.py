@@ -14,7 +14,7 @@ from ckptkit.formats import bounded_json, frozen, infinities, lineage, shards
 from ckptkit.formats.bounded_json import count, field
 from ckptkit.formats.frozen import LeftOut
 from ckptkit.formats.infinities import Infinities
-from ckptkit.formats.lineage import Lineage, RollBack
+from ckptkit.formats.lineage import Lineage
 from ckptkit.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
@@ -87,10 +87,6 @@ class Manifest:
     checksum: str = ""
     """Of the manifest's own bytes, once it has been read. Copies of one checkpoint have the same."""
 
-    @property
-    def roll_backs(self) -> tuple[RollBack, ...]:
-        return self.lineage.roll_backs if self.lineage else ()
-
     def files_of(self, role: Role) -> list[FileRecord]:
         return [file for file in self.files if file.role == role]
 
@@ -103,7 +99,7 @@ def dump(manifest: Manifest) -> bytes:
     body = {
         "format": FORMAT_VERSION,
         "requires": manifest.requires,
-        "lineage": manifest.lineage and vars(manifest.lineage),
+        "lineage": manifest.lineage and lineage.dump(manifest.lineage),
         "step": manifest.step,
         "created": manifest.created.isoformat(),
         "metrics": metrics_to_json(manifest.metrics),

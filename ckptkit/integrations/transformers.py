@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from ckptkit import sandbox
 from ckptkit.audit import Scope, nan_search, seals
 from ckptkit.catalog import commit, names, retention
-from ckptkit.catalog.names import Slot
+from ckptkit.catalog.order import is_good
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import Last, Rule, as_rules
 from ckptkit.errors import CorruptCheckpointError, DamageError, NoCheckpointError, warn
@@ -102,7 +102,7 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
             has_nan = nan_by_step[step] if step in nan_by_step else nan_search.has_nan(scope, path)
             seals.make_seal(scope, path, has_nan=has_nan)
             self._unannounced.discard(step)
-            self._versions[step], anchor = _version_of(path), None if has_nan else Slot(0, step)
+            self._versions[step], anchor = _version_of(path), None if has_nan else step
             if has_nan:
                 warn(f"{path} has NaN in its weights: it was sealed, and last_good will skip it")
         try:
@@ -110,17 +110,18 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
         except OSError as error:
             warn(f"could not prune the old checkpoints in {directory}: {error}")
 
-    def _prune(self, scope: Scope, directory: str, state: Any, anchor: Slot | None) -> None:
+    def _prune(self, scope: Scope, directory: str, state: Any, anchor: int | None) -> None:
         storage = scope.storage
         # A later step is from before a fallback. Trainer will write over it, and until then it counts for nothing.
-        paths = {Slot(0, step): path for step, path in _folders(storage, directory) if step <= state.global_step}
-        known = {slot: _as_checkpoint(scope, path, slot.step, state.log_history) for slot, path in paths.items()}
+        paths = {step: path for step, path in reversed(_folders(storage, directory)) if step <= state.global_step}
+        known = {step: _as_checkpoint(scope, path, step, state.log_history) for step, path in paths.items()}
         best = os.path.basename(state.best_model_checkpoint or "")
-        for removal in retention.decide(known, self._rules, anchor):
-            path = paths[removal.slot]
+        for step, removal in retention.decide({k: v for k, v in known.items() if v}, self._rules).items():
+            path = paths[step]
             if (
                 storage.split(path)[1] == best
-                or removal.slot.step == getattr(state, "best_global_step", None)  # new in transformers 4.50
+                or (is_good(known[step]) and (anchor is None or step >= anchor))
+                or step == getattr(state, "best_global_step", None)  # new in transformers 4.50
                 or storage.stat(path).is_link
             ):
                 continue

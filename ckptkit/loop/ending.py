@@ -1,16 +1,13 @@
 """What a job needs of its run's places, and the record there of how it ended."""
 
 import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Literal, Protocol
+from typing import Protocol
 
 from ckptkit import exit_hooks
+from ckptkit.catalog.notes import JobState
 from ckptkit.errors import CheckpointError, logger
 from ckptkit.saving.background import Background
-
-JobState = Literal["running", "finished", "preempted", "failed"]
 
 
 class Places(Protocol):
@@ -69,10 +66,3 @@ class Ending:
         if error is None and (status := exit_hooks.coming_status()):
             error = CheckpointError(f"the process left its loop, and exited with status {status}")
         self.conclude(error)
-
-
-def tell(message: str) -> None:
-    """Log a message, and print it on stderr: a job's log should say why it ended even if logging is not set up."""
-    logger.warning("%s", message)
-    with suppress(OSError):  # the same signal may have ended the reader of a pipe
-        print(f"ckptkit: {message}", file=sys.stderr)

@@ -10,10 +10,10 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from ckptkit import exit_hooks
 from ckptkit.catalog.records import Checkpoint
-from ckptkit.errors import CheckpointError, DirectoryInUseError, NoCheckpointError, Preempted, RankError, warn
+from ckptkit.errors import CheckpointError, DirectoryInUseError, NoCheckpointError, Preempted, RankError, tell, warn
 from ckptkit.holdings import Holdings
 from ckptkit.loop import workers
-from ckptkit.loop.ending import Ending, Places, tell
+from ckptkit.loop.ending import Ending, Places
 from ckptkit.loop.schedule import Clock, Deadline, Schedule
 from ckptkit.loop.signals import Preemption, foremost
 from ckptkit.loop.slips import KnownOptimizers, StateDictCopies

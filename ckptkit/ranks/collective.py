@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckptkit.errors import RankError
+from ckptkit.progress import Meter
 from ckptkit.ranks import failures
 from ckptkit.ranks.failures import Failure
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
@@ -63,6 +64,10 @@ class Collective:
 
     def progress(self) -> None:
         """Show that this rank is working. Cheap, and safe from any thread."""
+
+    def meter(self, label: str, shown: bool | None) -> Meter:
+        """A meter that tells the other ranks of this rank's progress, and may show a bar on rank 0."""
+        return Meter(label, shown if self.is_leader else False, self.progress)
 
     def on_failure(self, cleanup: Callable[[], None]) -> None:
         """Register a cleanup. On rank 0 it runs after the others have stopped working and before they return."""

@@ -3,8 +3,8 @@
 import errno
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from ckptkit.catalog import names
 from ckptkit.catalog.run import Run
@@ -52,8 +52,9 @@ def await_files(call: Collective, run: Run, directory: str, manifest: Manifest) 
         raise CheckpointError(f"cannot see {abbreviate(lacking(), 3)}, which other ranks wrote to {directory}")
 
 
-def check_directory_is_shared(call: Collective, run: Run) -> None:
-    """Raise if nodes have a disk each, since they would all take the run for a first one. Call it after a `gather`."""
+@contextmanager
+def probing(call: Collective, run: Run) -> Iterator[str | None]:
+    """On rank 0, the name of a new file for the others to look for. Nodes with a disk each would all start afresh."""
     probe = None
     try:
         if call.is_leader and call.size > 1:
@@ -65,9 +66,7 @@ def check_directory_is_shared(call: Collective, run: Run) -> None:
                 if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT):
                     raise
                 probe = None
-        if shown := call.broadcast(probe):
-            await_sight(call, run, run.storage.join(run.path, shown))
-        call.gather(None)
+        yield probe
     finally:
         if probe:
             with suppress(OSError):

@@ -3,18 +3,17 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from datetime import datetime
 
 from ckptkit.catalog import names
-from ckptkit.catalog.choice import Choice, choose, read_one
-from ckptkit.catalog.places import Union
+from ckptkit.catalog.order import Order
+from ckptkit.catalog.place import Place
+from ckptkit.catalog.places import Places
 from ckptkit.catalog.records import Checkpoint, Committed, Record, inspect
 from ckptkit.catalog.rules import whole_number
 from ckptkit.catalog.run import Run, is_checkpoint_directory, owning_checkpoint
-from ckptkit.errors import DamageError, NoCheckpointError
+from ckptkit.errors import NoCheckpointError
 from ckptkit.storage import PathLike, Storage
-
-T = TypeVar("T")
 
 Which = int | Checkpoint | PathLike | None
 Locate = Callable[[PathLike], tuple[Storage, str]]
@@ -22,57 +21,51 @@ Locate = Callable[[PathLike], tuple[Storage, str]]
 
 @dataclass(frozen=True)
 class Wanted:
-    """One named directory in `run`, or one step of it, or else its newest good checkpoint."""
+    """One named folder in `run`, or one step of it, or else its newest good checkpoint."""
 
     run: Run
     name: str | None = None
     step: int | None = None
     is_elsewhere: bool = False
-    """Whether `run` is another directory than the manager's."""
-    is_in_mirror: bool = False
+    """Whether `run` is none of the manager's places."""
+    created: datetime | None = None
+    """Of a `Checkpoint` that was given, by which it is found again if its own copy has been pruned."""
 
     def __str__(self) -> str:
         return self.name or ("the newest" if self.step is None else f"step {self.step}")
 
-    def choose(
-        self,
-        run: Run,
-        read: Callable[[Committed], T],
-        on_damage: Callable[[Committed, DamageError], None],
-        list_both: Callable[[], Union] | None,
-    ) -> Choice[T] | None:
-        """Read the wanted checkpoint. `list_both` lists the manager's run, if that has a mirror."""
-        if self.name is not None:
-            return read_one(self._named(run, None if self.is_elsewhere or not list_both else list_both()), read)
-        if not self.is_elsewhere:
-            run.refuse_checkpoint_directory()
-            return choose(run, read, step=self.step, on_damage=on_damage, list_both=list_both)
-        if (choice := choose(run, read)) is None:
-            raise _not_ours(run.path)
-        return choice
+    @property
+    def is_named(self) -> bool:
+        """Whether the user chose the checkpoint, and so gave up those that go further."""
+        return self.is_elsewhere or self.name is not None or self.step is not None
 
-    def _named(self, run: Run, both: Union | None) -> Record:
+    def find_named(self, order: Order) -> Record:
+        """The folder that was named, with its twin; or its copy in another place, if it is gone or has no manifest."""
         assert self.name is not None
-        namesakes = [each for each in both.in_order() if each.slot and each.slot.name == self.name] if both else []
-        exact = (each for each in namesakes if (each.storage is not run.storage) == self.is_in_mirror)
-        return (
-            next(exact, None)
-            or next(iter(namesakes), None)
-            or inspect(run.storage, run.storage.join(run.path, self.name))
-        )
+        record = inspect(self.run.storage, self.run.storage.join(self.run.path, self.name))
+        if self.is_elsewhere:
+            return record
+        if isinstance(record, Committed):
+            return order.united(record) if record.id in order.copies else record
+        if self.created is not None:
+            copies = (each for each in order.committed if each.manifest.created == self.created)
+        else:
+            copies = (each for each in order.committed if each.slot == record.slot)
+        return next(map(order.united, copies), record)
 
 
-def resolve(which: Which, own: Run, mirror: Run | None, locate: Locate) -> Wanted:
+def resolve(which: Which, places: Places, locate: Locate) -> Wanted:
     if not isinstance(which, Checkpoint | str | os.PathLike):
-        return Wanted(own, step=None if which is None else whole_number(which, "step", 0))
+        return Wanted(places.home.run, step=None if which is None else whole_number(which, "step", 0))
     storage, path = locate(which.path if isinstance(which, Checkpoint) else which)
 
-    def is_at(run: Run | None, directory: str) -> bool:
-        return run is not None and storage.resolve(directory) == run.storage.resolve(run.path)
+    def place_at(directory: str) -> Place | None:
+        real = storage.resolve(directory)
+        return next((each for each in places.all if each.run.storage.resolve(each.run.path) == real), None)
 
     parent, name = storage.split(path)
-    if names.parse_slot(name) and (is_at(own, parent) or is_at(mirror, parent)):
-        return Wanted(own, name, is_in_mirror=is_at(mirror, parent))
+    if names.parse_slot(name) and (place := place_at(parent)):
+        return Wanted(place.run, name, created=which.created if isinstance(which, Checkpoint) else None)
     try:
         is_directory = storage.stat(path).is_dir
     except FileNotFoundError:
@@ -80,14 +73,14 @@ def resolve(which: Which, own: Run, mirror: Run | None, locate: Locate) -> Wante
         raise NoCheckpointError(f"there is no checkpoint at {path}: it does not exist{advice}") from None
     if not is_directory:
         if (owner := owning_checkpoint(storage, path)) is None:
-            raise _not_ours(path)
-        return resolve(owner, own, mirror, locate)
+            raise not_ours(path)
+        return resolve(owner, places, locate)
     if is_checkpoint_directory(storage, path):
         return Wanted(Run(storage, parent), name, is_elsewhere=True)
-    return Wanted(own) if is_at(own, path) or is_at(mirror, path) else Wanted(Run(storage, path), is_elsewhere=True)
+    return Wanted(places.home.run) if place_at(path) else Wanted(Run(storage, path), is_elsewhere=True)
 
 
-def _not_ours(path: str) -> NoCheckpointError:
+def not_ours(path: str) -> NoCheckpointError:
     return NoCheckpointError(
         f"{path} is no checkpoint or run of ckptkit's. For another tool's, take its weights with "
         "ckptkit.load_weights, or make it a checkpoint with `ckptkit import`."

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ckptkit.catalog.records import Committed
+from ckptkit.catalog.order import Order
 from ckptkit.catalog.run import Run
 from ckptkit.errors import UnsupportedStateError, abbreviate, warn
 from ckptkit.ranks import Ranks
@@ -21,9 +21,9 @@ def check_save_without_group(ranks: Ranks, run: Run, step: int, entries: Mapping
     if ranks.has_group or (ranks.last_size == 1 and os.environ.get("WORLD_SIZE", "1") == "1"):
         return
     # A weights-only checkpoint says nothing of the other entries, and one rank may rightly have saved it alone.
-    committed = [record for _, record in sorted(run.records().items()) if isinstance(record, Committed)]
+    committed = Order.of(run).committed
     full = [record for record in committed if not record.checkpoint.weights_only] or committed
-    manifest = full[-1].manifest if full else None
+    manifest = full[0].manifest if full else None
     size = max(ranks.last_size, manifest.world_size if manifest else 1)
     if size == 1:
         return

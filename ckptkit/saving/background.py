@@ -67,6 +67,7 @@ class _Flight(Future[Checkpoint]):
             self.set_result(checkpoint)
         finally:
             _this_thread.flight = outer
+            self._done_callbacks = []  # they would keep a dropped manager alive
             self.work_is_over.set()
             self.callbacks_are_over.set()
 

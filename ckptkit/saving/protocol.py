@@ -106,7 +106,7 @@ def plan_save(
 
 def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Meter) -> Saved:
     call, captured, run = save.call, save.captured, writer.run
-    with writer.lock.turn:
+    with writer.lock.turn, writer.freeing_room_if_full():
         # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
         # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)

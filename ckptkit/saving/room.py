@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Optimizer
 
 from ckptkit import torch_private
+from ckptkit.catalog.records import is_usable
 from ckptkit.catalog.rules import Best, Last
 from ckptkit.catalog.writer import RunWriter
 from ckptkit.progress import size_text
@@ -73,8 +74,8 @@ class Forecast:
 
 def warning_about_room(writer: RunWriter, size: int, outlook: Outlook) -> str | None:
     """For rank 0: a warning if the disk will fill up before the loop ends, as far as that can be known."""
-    free, rules = writer.run.storage.free_space(writer.run.path), writer.pruner.rules
-    present = list(filter(None, writer.inventory.usable.values()))
+    free, rules = writer.run.storage.free_space(writer.run.path), writer.home.rules
+    present = [each.checkpoint for each in writer.home.inventory.records.values() if is_usable(each)]
     kept = math.inf
     if rules is not None:
         whole = [rule for rule in rules if not rule.weights_only]

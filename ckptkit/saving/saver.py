@@ -1,23 +1,25 @@
 """A manager's saves: in the foreground, in the background, and as a trial before a loop."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from ckptkit.access import RunAccess
 from ckptkit.catalog.records import Checkpoint
 from ckptkit.catalog.rules import whole_number
+from ckptkit.catalog.writer import RunWriter
 from ckptkit.collector import collector_paused
 from ckptkit.errors import abbreviate, logger, warn
+from ckptkit.holdings import Holdings
 from ckptkit.progress import Meter, size_text
-from ckptkit.ranks import Collective
+from ckptkit.ranks import Collective, Ranks
 from ckptkit.saving import protocol
 from ckptkit.saving.alone import check_save_without_group
 from ckptkit.saving.arguments import as_metrics
 from ckptkit.saving.background import Background, make_up_for_failures
+from ckptkit.saving.copies import Copies
 from ckptkit.saving.extras import ExtraFiles, WriteExtras, as_info
 from ckptkit.saving.frozen import FrozenKeeper
 from ckptkit.saving.protocol import Remarks, Save
@@ -30,15 +32,25 @@ State = Mapping[str, Any]
 
 
 class Saver:
-    def __init__(self, access: RunAccess, info: State | None, extras: WriteExtras | None) -> None:
+    def __init__(
+        self,
+        writer: RunWriter,
+        ranks: Ranks,
+        holdings: Holdings,
+        progress: bool | None,
+        info: State | None,
+        extras: WriteExtras | None,
+    ) -> None:
         as_info(info)
         if not (extras is None or callable(extras)):
             raise TypeError(f"extras must be a function that takes a folder, not a {type(extras).__name__}")
         self.background = Background()
         self.last_step_begun: int | None = None
-        self._access, self._info, self._extras = access, info, extras
+        self.copies = Copies(writer, ranks, progress)
+        self._writer, self._ranks, self._holdings, self._progress = writer, ranks, holdings, progress
+        self._info, self._extras = info, extras
         self._staging = Staging()
-        self._frozen = FrozenKeeper(access.writer)
+        self._frozen = FrozenKeeper(writer)
         self._has_saved = False
         self._warned_of: set[str] = set()
 
@@ -47,10 +59,10 @@ class Saver:
     ) -> Checkpoint:
         with self.background.turn():
             started, waited = time.monotonic(), self.background.seconds_waited()
-            with collector_paused(), self._access.ranks.call("save") as call:
+            with collector_paused(), self._ranks.call("save") as call:
                 save, remarks = self._begin(call, step, state, metrics, weights_only, pin)
-                with self._access.meter(call, f"Saving step {save.step}") as meter:
-                    saved = protocol.write_and_commit(save, self._access.writer, remarks, meter)
+                with call.meter(f"Saving step {save.step}", self._progress) as meter:
+                    saved = protocol.write_and_commit(save, self._writer, remarks, meter)
             return self._end(call, saved, started, waited + time.monotonic() - started)
 
     def save_async(
@@ -58,7 +70,7 @@ class Saver:
     ) -> Future[Checkpoint]:
         def finish() -> Checkpoint:
             with call, meter:
-                saved = protocol.write_and_commit(save, self._access.writer, remarks, meter)
+                saved = protocol.write_and_commit(save, self._writer, remarks, meter)
             stall = waited + (copied if is_staged else time.monotonic()) - started
             return self._end(call, saved, started, stall)
 
@@ -71,82 +83,52 @@ class Saver:
                 call.__exit__(*exception)
 
         with self.background.turn(), ExitStack() as stack:
-            call, earlier = self._access.ranks.call("save"), self.background.flight
+            call, earlier = self._ranks.call("save"), self.background.flight
             stack.push(end_call_unless_begun)
             started, waited = time.monotonic(), self.background.seconds_waited()
             free_memory = host.free_memory()  # before any rank on this host takes its share
-            mirror = self._access.mirror
-            with collector_paused(), mirror.keeper.standing_back() if mirror else nullcontext():
+            with collector_paused(), self.copies.paused():
                 save, remarks = self._begin(call, step, state, metrics, weights_only, pin)
                 is_staged = self._stage(save, free_memory)
                 meter = (
-                    Meter(on_advance=on_advance) if is_staged else self._access.meter(call, f"Saving step {save.step}")
+                    Meter(on_advance=on_advance)
+                    if is_staged
+                    else call.meter(f"Saving step {save.step}", self._progress)
                 )
                 copied = time.monotonic()
-            return self.background.start(save.step, self._access.writer.run.path, finish, here=not is_staged)
+            return self.background.start(save.step, self._writer.run.path, finish, here=not is_staged)
 
     def preflight(self, step: int, state: State, outlook: Outlook) -> Forecast:
         """Check that a loop's saves will work, before it trains."""
-        with self.background.turn(), self._access.ranks.call("steps") as call:
+        with self.background.turn(), self._ranks.call("steps") as call:
             if call.is_leader:
                 as_info(self._info)
                 if self._extras is not None:
                     ExtraFiles(self._extras).discard()
             save = self._plan(call, step, state, weights_only=False, is_trial=True)
-            protocol.preflight(save, self._access.writer, Meter(on_advance=call.progress))
-        if self._access.mirror is not None:
-            self._access.mirror.catch_up(call)
+            protocol.preflight(save, self._writer, Meter(on_advance=call.progress))
+        self.copies.after_save(call)
         forecast = Forecast(save, state)
-        if call.is_leader and (warning := warning_about_room(self._access.writer, forecast.size_on_disk(), outlook)):
+        if call.is_leader and (warning := warning_about_room(self._writer, forecast.size_on_disk(), outlook)):
             warn(warning)
         return forecast
 
     def prepare_buffer(self, forecast: Forecast) -> None:
         """Get the host buffer ready on a thread, so that the first background save stalls no longer than the rest."""
-        run = self._access.writer.run
+        run = self._writer.run
         if not run.storage.can_write_in_background(run.path):
             return
         self._staging.prepare(forecast.size_to_stage(), forecast.memory_for_this_rank(host.free_memory()))
 
-    def catch_up(self) -> None:
-        """For a loop that has no step left: copy what the mirror lacks, as after a job that was killed at its end."""
-        if (mirror := self._access.mirror) is None:
-            return
-        with self.background.turn(), self._access.ranks.call("steps") as call, self._access.writer.lock.turn:
-            mirror.before_save(call, is_trial=False)
-            if call.is_leader and self._access.writer.run.slots():
-                self._access.writer.open()
-            mirror.catch_up(call)
-            call.agree()
-        self.await_copies()
-
-    def await_copies(self, *, newest_only: bool = False, is_late: Callable[[], bool] = bool) -> None:
-        """On every rank: wait until the mirror has the newest checkpoint, and raise if it can't get it."""
-        if (mirror := self._access.mirror) is not None:
-            with self._access.ranks.call("steps") as call:
-                call.agree()  # first, so that the other ranks see rank 0's progress
-                with self._access.meter(call, "Copying to the mirror") as meter:
-                    mirror.wait(meter, newest_only=newest_only, is_late=is_late)
-                call.agree()
-
-    def seconds_per_copy(self) -> float:
-        return self._access.mirror.keeper.seconds_per_copy() if self._access.mirror else 0.0
-
-    def record_ending(self, state: str, error: BaseException | None = None) -> None:
-        logger.debug("the job is %s%s", state, f": {error!r}" if error else "")
-
-    def close(self, *, waits_for_mirror: bool = True) -> None:
+    def close(self, error: BaseException | None) -> None:
+        """Wait for the save in flight and for the copies. `error` is the exception under way, if any."""
         if not self.background.settle():
             return
         with ExitStack() as closing:
             closing.callback(self.background.wait)
             closing.callback(self._staging.release)
-            closing.callback(self._access.writer.lock.close)
-            if (mirror := self._access.mirror) is not None:
-                closing.callback(mirror.close)
-                if waits_for_mirror and not mirror.is_settled:
-                    with Meter("Copying to the mirror", self._access.progress) as meter:
-                        mirror.wait(meter)
+            closing.callback(self._writer.lock.close)
+            self.copies.close(error)
 
     def _begin(
         self, call: Collective, step: int, state: State, metrics: State | None, weights_only: bool, pin: bool
@@ -166,35 +148,32 @@ class Saver:
         return save, remarks
 
     def _plan(self, call: Collective, step: int, state: State, weights_only: bool, *, is_trial: bool = False) -> Save:
-        access, entry = self._access, self._access.weights_entry
+        entry = self._holdings.weights_entry
         step = whole_number(step, "step", 0)
-        access.writer.lock.check_open()
+        self._writer.lock.check_open()
         if not self._has_saved:
-            access.require_one_mirror(call)
+            call.require_same("the mirror", call.gather(self._writer.places.describe_others()))
+            call.broadcast(None)
         check_state(state)
-        access.holdings.refuse_half_restored(state)
-        if (weights_only or any(rule.weights_only for rule in access.writer.pruner.given or ())) and entry not in state:
+        self._holdings.refuse_half_restored(state)
+        if (weights_only or any(rule.weights_only for rule in self._writer.home.given or ())) and entry not in state:
             raise ValueError(
                 f"a weights-only save or rule needs the entry {entry!r}, and the state has "
                 f"{abbreviate([repr(name) for name in state]) or 'none'}: name the right one with weights="
             )
         to_save = {name: value for name, value in state.items() if name == entry or not weights_only}
-        check_save_without_group(access.ranks, access.writer.run, step, to_save, is_full=not weights_only)
-        position, warning = access.holdings.before_save(state)
-        if position is not None:
-            access.writer.move_to(position)
+        check_save_without_group(self._ranks, self._writer.run, step, to_save, is_full=not weights_only)
+        self._writer.go_on_from(self._holdings.position_of(state))
         captured = capture(state, entry, weights_only=weights_only, alone=call.size == 1)
-        if access.mirror is not None:
-            access.mirror.before_save(call, is_trial=is_trial)
-            access.mirror.give_warnings()
-        save = protocol.plan_save(call, step, captured, access.writer, self._frozen, is_trial=is_trial)
-        for message in filter(None, [warning, *captured.warnings]):
+        self.copies.before_save(call, is_trial=is_trial)
+        save = protocol.plan_save(call, step, captured, self._writer, self._frozen, is_trial=is_trial)
+        for message in captured.warnings:
             self._warn_once(message)
         return save
 
     def _stage(self, save: Save, free_memory: int | None) -> bool:
         """Copy the tensors that this rank writes, so that the live state may change. False if it can't."""
-        run = self._access.writer.run
+        run = self._writer.run
         if not run.storage.can_write_in_background(run.path):
             self._warn_once(
                 f"saves to {run.path} run in the foreground, since that mount closes a file when a child process ends. "
@@ -212,11 +191,10 @@ class Saver:
 
     def _end(self, call: Collective, saved: protocol.Saved, started: float, stall: float) -> Checkpoint:
         self._has_saved, checkpoint = True, saved.checkpoint
-        self._access.holdings.note_saved()
+        self._holdings.note_saved()
         if not checkpoint.weights_only:
-            make_up_for_failures(self._access.writer.run.path)
-        if self._access.mirror is not None:
-            self._access.mirror.catch_up(call, checkpoint)
+            make_up_for_failures(self._writer.run.path)
+        self.copies.after_save(call)
         if call.is_leader:
             size, seconds = size_text(checkpoint.size), time.monotonic() - started
             logger.info("saved step %d: %s in %.2f s, with a stall of %.2f s", checkpoint.step, size, seconds, stall)

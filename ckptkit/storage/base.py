@@ -76,6 +76,22 @@ class Storage(ABC):
         """Whether a file that is being written survives the program's child processes. It may make the directory."""
         return True
 
+    def locks_reach_everyone(self, directory: str) -> bool:
+        """Whether a lock that `lock` gave in this existing directory also keeps out writers on other machines."""
+        return True
+
+    def upload_delay(self, directory: str) -> float:
+        """The seconds for which a synced file in this existing directory may still be on this machine alone."""
+        return 0.0
+
+    def seconds_since_written(self, path: str) -> float:
+        """The age of a file. Only a place with an `upload_delay` needs to know it."""
+        raise NotImplementedError
+
+    def seconds_of_outage(self) -> float:
+        """For how long requests have been failing and being retried. Zero once one has been answered."""
+        return 0.0
+
     @abstractmethod
     def join(self, directory: str, name: str) -> str: ...
 
@@ -142,8 +158,8 @@ class Storage(ABC):
         """Remove what `create` left unfinished in processes that are provably dead."""
 
     @abstractmethod
-    def free_space(self, directory: str) -> int | None:
-        """Bytes that may still be written, or None if nobody knows."""
+    def free_space(self, directory: str, *, or_guess: bool = False) -> int | None:
+        """Bytes that may still be written, or None if nobody knows. `or_guess` accepts a figure that may be made up."""
 
     @abstractmethod
     def lock(self, path: str) -> Lock | None:

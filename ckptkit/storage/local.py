@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -12,6 +13,9 @@ from ckptkit.storage import locks, system, temporary
 from ckptkit.storage.abilities import USE_THE_URL, Abilities, can_write_directly, find_abilities
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Lock, Storage, read_bytes
 from ckptkit.storage.files import FileReader, FileWriter, SequentialWriter, naming
+
+_SECONDS_TO_UPLOAD = 30 * 60.0
+_UPLOADING_AT_THE_CLOSE = {"s3fs", "gcsfuse", "goofys", "mountpoint-s3", "sshfs"}
 
 
 class LocalStorage(Storage):
@@ -53,6 +57,19 @@ class LocalStorage(Storage):
         self.make_dir(directory)
         # Only a FUSE program hears of each close, so nothing else needs the trial.
         return not system.is_fuse(os.stat(directory).st_dev) or self._abilities(directory).survives_forks
+
+    def locks_reach_everyone(self, directory: str) -> bool:
+        return not system.is_fuse(os.stat(directory).st_dev)
+
+    def upload_delay(self, directory: str) -> float:
+        program = system.fuse_program(os.stat(directory).st_dev)
+        # A mount that ends a file at the first close of any descriptor, as rclone's without a cache, has sent it then.
+        if program is None or program in _UPLOADING_AT_THE_CLOSE or not self._abilities(directory).survives_forks:
+            return 0.0
+        return _SECONDS_TO_UPLOAD
+
+    def seconds_since_written(self, path: str) -> float:
+        return time.time() - os.stat(path).st_mtime
 
     def sync_dir(self, path: str) -> None:
         if sys.platform == "win32":
@@ -151,8 +168,10 @@ class LocalStorage(Storage):
         with suppress(PermissionError):
             temporary.remove_abandoned(directory)
 
-    def free_space(self, directory: str) -> int | None:
-        if system.is_fuse(os.stat(directory).st_dev):  # its figure may be made up, or that of its cache
+    def free_space(self, directory: str, *, or_guess: bool = False) -> int | None:
+        if not or_guess and system.is_fuse(
+            os.stat(directory).st_dev
+        ):  # its figure may be made up, or that of its cache
             return None
         try:
             usage = shutil.disk_usage(directory)

@@ -267,8 +267,11 @@ class RemoteStorage(Storage):
     def remove_abandoned(self, directory: str) -> None:
         pass
 
-    def free_space(self, directory: str) -> int | None:
+    def free_space(self, directory: str, *, or_guess: bool = False) -> int | None:
         return None
+
+    def seconds_of_outage(self) -> float:
+        return self.retrier.seconds_of_outage()
 
     def lock(self, path: str) -> Lock | None:
         return None

@@ -51,6 +51,10 @@ class Retrier:
         self._redact = redact
         self._has_answered = False
         self._gave_up_at = -math.inf
+        self._failing_since = math.inf
+
+    def seconds_of_outage(self) -> float:
+        return max(0.0, time.monotonic() - self._failing_since)
 
     def call(self, path: str, request: Callable[[], T]) -> T:
         """Make a request that is safe to repeat, until it succeeds or the outage has lasted too long."""
@@ -83,8 +87,9 @@ class Retrier:
             number, meaning = _classify(error)
             detail = self._redact(f"{type(error).__name__}: {error}".removesuffix(": "))
             translated = OSError(number, f"{meaning} ({detail})", path)
+            self._failing_since = min(self._failing_since, time.monotonic()) if is_transient(translated) else math.inf
         else:
-            self._has_answered = True
+            self._has_answered, self._failing_since = True, math.inf
             return result
         raise translated  # out here, so that it does not carry the driver's error, which may quote a credential
 

@@ -54,15 +54,22 @@ def is_refusal(error: OSError) -> bool:
     return error.errno in NOT_SUPPORTED | {errno.EPERM, errno.EACCES, errno.EEXIST, errno.EXDEV}
 
 
-@cache
 def is_fuse(device: int) -> bool:
     """Whether a program serves this device's files from something other than a disk, such as a bucket."""
+    return fuse_program(device) is not None
+
+
+@cache
+def fuse_program(device: int) -> str | None:
+    """The name that a FUSE mount gives itself, as its subtype or else its source. None for any other device."""
     if sys.platform == "linux" and os.major(device) == 0:
         with suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
             for fields in map(str.split, mounts):
                 if fields[2] == f"0:{os.minor(device)}":
-                    return fields[fields.index("-") + 1].partition(".")[0] == "fuse"
-    return False
+                    kind, source = fields[fields.index("-") + 1 :][:2]
+                    family, _, subtype = kind.partition(".")
+                    return subtype or source if family == "fuse" else None
+    return None
 
 
 def retry_reading(call: Callable[[], T]) -> T:

@@ -12,7 +12,7 @@ from safetensors.torch import save as safetensors_bytes
 
 import ckptkit
 from ckptkit import Last
-from tests.support import assert_same, command, marked
+from tests.support import assert_same, command, marked, overwritten
 
 RUN, MIRROR, FILE = "new/run", "far/run", "dir/model.pt"
 
@@ -20,8 +20,8 @@ RUN, MIRROR, FILE = "new/run", "far/run", "dir/model.pt"
 def save(place, step, version, **options):
     """Later saves have higher versions, also of one step."""
     with place.manager(RUN, **options) as manager:
-        manager.restore(marked(0))
-        manager.save(step, marked(version))
+        manager.restore(state := marked(0))
+        manager.save(step, overwritten(state, marked(version)))
         return version
 
 
@@ -111,6 +111,12 @@ def with_leftovers(place):
         place.write(f"{RUN}/step-00000004/{name}", b"partial")
 
 
+def emptied(place):
+    two_saves(place)
+    for step in place.steps(RUN):
+        place.fs.rm(place / f"{RUN}/{step}", recursive=True)
+
+
 def with_damage(place):
     two_saves(place)
     place.flip_bit(f"{RUN}/step-00000002/state.safetensors")
@@ -150,8 +156,8 @@ class Mirrored(Scenario):
 
 def save_to_both(place, step, run=RUN, **options):
     with place.manager(run, mirror=place / MIRROR, **options) as manager:
-        manager.restore(marked(0))
-        manager.save(step, marked(step))
+        manager.restore(state := marked(0))
+        manager.save(step, overwritten(state, marked(step)))
     return step
 
 
@@ -209,6 +215,7 @@ SCENARIOS = {
     ),
     "a fine-tune with extras": FineTuning(lambda place: fine_tune(place, 1), lambda place: fine_tune(place, 2), 1),
     "a first save": Scenario(lambda place: None, lambda place: save(place, 1, 1)),
+    "a fresh start after rm -r": Scenario(emptied, lambda place: save(place, 1, 1)),
     "a save that prunes": Scenario(two_saves, lambda place: save(place, 3, 3, keep=Last(1)), 2),
     "a second save of a step": Scenario(two_saves, lambda place: save(place, 2, 3), 2),
     "thinning": Scenario(lambda place: two_saves(place, THINNING), lambda place: save(place, 3, 3, keep=THINNING), 2),
@@ -262,7 +269,18 @@ def copy(place, *options):
     return int(command("copy", place / RUN, place / MIRROR, "--step=2", *options)[0] == 0)
 
 
+class Mending(Scenario):
+    def check(self, place, acknowledged):
+        assert place.verify(MIRROR).ok and (place.verify(RUN).ok or not acknowledged)
+
+
+def with_a_damaged_copy(place):
+    save_to_both(place, 1)
+    place.flip_bit(f"{RUN}/step-00000001/state.json")
+
+
 COMMANDS = {
+    "repair": Mending(with_a_damaged_copy, lambda place: int(command("repair", place / RUN, place / MIRROR)[0] == 0)),
     "pin": Pinning(two_saves, lambda place: int(command("pin", place / RUN, "--step=1")[0] == 0)),
     "copy": Completing(lambda place: (two_saves(place), copy(place, "--weights-only")), copy),
     "seal": Sealing(lambda place: None, write_and_seal),

@@ -19,7 +19,7 @@ AFTER_A_KILL = "a new writer after one that was killed"
 # Syncs that the simulator cannot show: another machine's, of a file that the caller opened, and before an rmtree.
 OUT_OF_REACH = [
     ("ckptkit/saving/files.py", "sync_dir"),
-    ("ckptkit/mirror/team.py", "sync_dir"),
+    ("ckptkit/ranks/copy_team.py", "sync_dir"),
     ("ckptkit/dropin.py", "system.fsync"),
     ("ckptkit/integrations/transformers.py", "sync_dir"),
 ]
@@ -71,7 +71,7 @@ def test_a_cut_at_any_call(tmp_path, name, torture, tally):
         cuts = random.Random(0).sample(cuts, 60)
     for files, acknowledged in cuts:
         check(scenario, files, acknowledged, tmp_path / "after")
-    assert len(cuts) > (2 if name == "pin" else 10)
+    assert len(cuts) > (2 if name in ("pin", "repair") else 10)
     tally("states after a simulated power cut", len(cuts))
 
 
@@ -91,7 +91,8 @@ def sync_sites():
 
 
 def test_leaving_out_any_one_sync_breaks_the_rule(tmp_path, tally):
-    names = ["a first save", AFTER_A_KILL, "the drop-in with backups", "thinning", "a fine-tune with extras", *COMMANDS]
+    names = ["a first save", AFTER_A_KILL, "the drop-in with backups", "thinning", "a fine-tune with extras"]
+    names += ["a fresh start after rm -r", *COMMANDS]
     recordings, sites = [record(name, tmp_path / name) for name in names], list(sync_sites())
 
     def is_missed(site):
