@@ -30,12 +30,12 @@ from benchmarks.harness import (
     touch_free_memory,
 )
 from ckptkit import CheckpointManager
-from ckptkit.catalog import names
-from ckptkit.formats import manifest
+from ckptkit.engine.saving.files import Written, build_manifest
+from ckptkit.engine.saving.plan import Outline, divide
 from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
-from ckptkit.saving.files import Written, build_manifest
-from ckptkit.saving.plan import Outline, divide
+from ckptkit.run import names
+from ckptkit.run.formats import manifest
 from ckptkit.state.capture import Captured
 from ckptkit.storage import system
 

@@ -12,7 +12,6 @@ verify               check checkpoints without loading them
 import importlib as _importlib
 import typing as _typing
 
-from ckptkit._version import VERSION as __version__  # noqa: F401
 from ckptkit.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -24,18 +23,19 @@ from ckptkit.errors import (
     StateMismatchError,
     UnsupportedStateError,
 )
+from ckptkit.run.version import VERSION as __version__  # noqa: F401
 
 if _typing.TYPE_CHECKING:
-    from ckptkit.audit import verify
-    from ckptkit.catalog.mirror import Mirror
-    from ckptkit.catalog.records import Checkpoint
-    from ckptkit.catalog.rules import Best, Every, Last
+    from ckptkit.data.loader import ResumableLoader
     from ckptkit.dropin import load, save
-    from ckptkit.loader import ResumableLoader
     from ckptkit.manager import CheckpointManager
+    from ckptkit.readers.verifying import verify
+    from ckptkit.run.mirror import Mirror
+    from ckptkit.run.records import Checkpoint
+    from ckptkit.run.rules import Best, Every, Last
     from ckptkit.state.trainable import Trainable
     from ckptkit.state.walk import PerRank
-    from ckptkit.weights import load_weights
+    from ckptkit.weights.loading import load_weights
 
 __all__ = [
     "Best",
@@ -64,19 +64,19 @@ __all__ = [
 
 # Imported on first use, so that `ckptkit verify` never pays for torch.
 _LAZY = {
-    "Best": "catalog.rules",
-    "Checkpoint": "catalog.records",
+    "Best": "run.rules",
+    "Checkpoint": "run.records",
     "CheckpointManager": "manager",
-    "Every": "catalog.rules",
-    "Last": "catalog.rules",
-    "Mirror": "catalog.mirror",
+    "Every": "run.rules",
+    "Last": "run.rules",
+    "Mirror": "run.mirror",
     "PerRank": "state.walk",
-    "ResumableLoader": "loader",
+    "ResumableLoader": "data.loader",
     "Trainable": "state.trainable",
     "load": "dropin",
-    "load_weights": "weights",
+    "load_weights": "weights.loading",
     "save": "dropin",
-    "verify": "audit",
+    "verify": "readers.verifying",
 }
 
 if not _typing.TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any name

@@ -12,14 +12,14 @@ from typing import IO, Any
 
 import torch
 
-from ckptkit import sandbox
-from ckptkit.catalog import backups as backup_files
-from ckptkit.catalog.rules import whole_number
-from ckptkit.checked_load import check_file, load_file_object, load_or_fall_back
+from ckptkit.drill.seam import surroundings
 from ckptkit.errors import warn
+from ckptkit.run import backups as backup_files
+from ckptkit.run.rules import whole_number
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate, system
 from ckptkit.storage.local import LocalStorage
 from ckptkit.storage.streams import write_stream
+from ckptkit.weights.checked_load import check_file, load_file_object, load_or_fall_back
 
 
 def save(
@@ -46,7 +46,7 @@ def save(
     if isinstance(f, str | os.PathLike):
         storage, path = locate(f, storage_options)
         if not storage.has_local_paths or _is_replaceable(storage, path):
-            place, location = _place(storage, path, is_saving=True)
+            place, location = surroundings().file(storage, path, is_saving=True)
             _replace(place, place.resolve(location), serialize, backups)
             if path.endswith(".safetensors"):
                 warn(f"{path} is a torch file, and torch.load will take it for safetensors: use another ending")
@@ -77,18 +77,8 @@ def load(
     if not isinstance(f, str | os.PathLike):
         check_stream = partial(check_file, LocalStorage(), compare_checksums=check)
         return load_file_object(f, check_stream, lambda file: torch.load(file, map_location, mmap=mmap, **options))
-    storage, path = _place(*locate(f, storage_options), is_saving=False)
+    storage, path = surroundings().file(*locate(f, storage_options), is_saving=False)
     return load_or_fall_back(storage, path, check, map_location, mmap, options)
-
-
-def _place(storage: Storage, path: str, *, is_saving: bool) -> tuple[Storage, str]:
-    """The file itself, or during a drill the stand-in for a URL."""
-    drill = sandbox.current()
-    return (
-        (storage, path)
-        if drill is None or storage.has_local_paths
-        else drill.place_of_url(storage, path, is_saving=is_saving)
-    )
 
 
 def _is_replaceable(storage: Storage, path: str) -> bool:

@@ -10,34 +10,32 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
-from ckptkit import sandbox
-from ckptkit.catalog.mirror import AS_THE_MANAGER, Mirror
-from ckptkit.catalog.place import Place
-from ckptkit.catalog.places import Places, require_apart
-from ckptkit.catalog.records import Checkpoint, DanglingLinkError, is_usable
-from ckptkit.catalog.rules import DEFAULT_RULE, Best, Rule, as_rules, best_of, whole_number
-from ckptkit.catalog.run import Run
-from ckptkit.catalog.writer import RunWriter
+from ckptkit.drill.seam import surroundings
+from ckptkit.engine.holdings import Holdings
+from ckptkit.engine.restoring.protocol import Options
+from ckptkit.engine.restoring.restorer import Restorer
+from ckptkit.engine.restoring.wanted import Which
+from ckptkit.engine.saving.arguments import as_metrics
+from ckptkit.engine.saving.background import Background
+from ckptkit.engine.saving.extras import WriteExtras
+from ckptkit.engine.saving.saver import Saver
 from ckptkit.errors import CheckpointError, abbreviate, warn
-from ckptkit.holdings import Holdings
-from ckptkit.loop.drill import DrilledJob
-from ckptkit.loop.drill_places import DrillPlaces
-from ckptkit.loop.ending import Ending
-from ckptkit.loop.job import Body, Collaborators, Job, Settings
-from ckptkit.loop.schedule import Clock, Deadline, Interval, Schedule
-from ckptkit.loop.steps import Steps
+from ckptkit.job.ending import Ending
+from ckptkit.job.job import Body, Collaborators, Job, Settings
+from ckptkit.job.schedule import Clock, Deadline, Interval, Schedule
+from ckptkit.job.steps import Steps
 from ckptkit.ranks import Ranks
-from ckptkit.restore.protocol import Options
-from ckptkit.restore.restorer import Restorer
-from ckptkit.restore.wanted import Which
-from ckptkit.saving.arguments import as_metrics
-from ckptkit.saving.background import Background
-from ckptkit.saving.extras import WriteExtras
-from ckptkit.saving.saver import Saver
+from ckptkit.run.directory import Run
+from ckptkit.run.mirror import AS_THE_MANAGER, Mirror
+from ckptkit.run.place import Place
+from ckptkit.run.places import require_apart
+from ckptkit.run.records import Checkpoint, DanglingLinkError, is_usable
+from ckptkit.run.rules import DEFAULT_RULE, Best, Rule, as_rules, best_of, whole_number
+from ckptkit.run.writer import RunWriter
 from ckptkit.state.capture import check_state
 from ckptkit.state.decode import MapLocation
 from ckptkit.state.gradients import Reach
-from ckptkit.storage import PathLike, Storage, StorageOptions, locate
+from ckptkit.storage import PathLike, Storage, StorageOptions
 from ckptkit.storage.urls import LONGEST_OUTAGE
 
 _ADVICE_IN_STEPS = "To go on with the parts that match, call restore(state, strict=False) before steps()."
@@ -77,13 +75,13 @@ class CheckpointManager:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
         if not isinstance(progress, bool | None):
             raise TypeError(f"progress must be True, False or None, not {progress!r}")
-        self._sandbox = sandbox.current()
-        find = partial(_locate, options=storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE))
+        self._surroundings = surroundings()
+        find = partial(
+            self._surroundings.locate, options=storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE)
+        )
         home = Place(Run(*find(directory)), () if keep is DEFAULT_RULE else as_rules(keep))
         mirrors = [_mirror_of(home, each, find, storage_options) for each in ([] if mirror is None else [mirror])]
-        self._places = Places(home, mirrors)
-        if self._sandbox is not None:
-            self._places = DrillPlaces(Place(self._sandbox.stand_in(home.run), home.given), sources=self._places.all)
+        self._places = self._surroundings.places(home, mirrors)
         writer, ranks, self._holdings = RunWriter(self._places), Ranks(group, timeout), Holdings(weights)
         self._saver = Saver(writer, ranks, self._holdings, progress, info, extras)
         self._restorer = Restorer(writer, ranks, self._holdings, progress, find)
@@ -147,10 +145,8 @@ class CheckpointManager:
         check_state(state)
         clock, total = self._clock, whole_number(total, "total", 0)
         settings = Settings(total, Schedule(every, clock), Deadline(until, clock), background, clock)
-        new_job: Callable[..., Job] = Job
-        if self._sandbox is not None:
-            restorer = self._restorer
-            new_job = partial(DrilledJob, self._sandbox, lambda: restorer.longest_restore)
+        restorer = self._restorer
+        new_job = self._surroundings.job(Job, lambda: restorer.longest_restore)
         job = new_job(state, settings, replace(self._collaborators, must_wait=Reach(state).must_wait))
         iterator = Steps(job, on_start)
         reference = weakref.ref(iterator)
@@ -301,8 +297,3 @@ def _mirror_of(
 
 def _as_step(step: int | Checkpoint) -> int | Checkpoint:
     return step if isinstance(step, Checkpoint) else whole_number(step, "step", 0)
-
-
-def _locate(path: PathLike, **options: Any) -> tuple[Storage, str]:
-    storage, location = locate(path, **options)
-    return storage if sandbox.current() is None else sandbox.read_only(storage), location

@@ -33,7 +33,7 @@ def limit_files(size):
 
 
 def record_endings():
-    from ckptkit.saving.saver import Saver
+    from ckptkit.engine.saving.saver import Saver
 
     Saver.record_ending = lambda _, state, error=None: print("recorded", state, error)
 
@@ -60,7 +60,7 @@ def in_child(method):
 
 
 def failed_last_hook():
-    from ckptkit import exit_hooks
+    from ckptkit.ranks import exit_hooks
 
     exit_hooks.finish_last(lambda: 1 / 0)
     exit_hooks.finish_last(lambda: print("next hook"))

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from ckptkit.tensors import accelerator
+from ckptkit.state.devices import accelerator
 
 POISON = 0x7B
 """As every byte of a float it gives a huge, finite number, which no check for NaN would catch first."""

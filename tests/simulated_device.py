@@ -9,8 +9,8 @@ import threading
 
 import torch
 
+from ckptkit.state.devices import accelerator, transfers
 from ckptkit.storage import system
-from ckptkit.tensors import accelerator, transfers
 
 DEVICES = [torch.device("cuda", index) for index in (0, 1)]
 

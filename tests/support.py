@@ -20,7 +20,7 @@ from torch import nn
 
 import ckptkit
 from ckptkit.cli import main
-from ckptkit.formats import manifest
+from ckptkit.run.formats import manifest
 
 ROOT = Path(__file__).parent.parent
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from ckptkit import CheckpointManager, CheckpointWarning, Trainable, UnsupportedStateError
 from ckptkit.state import rng
-from ckptkit.tensors import accelerator, fingerprints, transfers
+from ckptkit.state.devices import accelerator, fingerprints, transfers
 from tests.ranks import on_ranks
 from tests.simulated_device import DEVICES, SimulatedDevice, Stream
 from tests.support import assert_same, plain

@@ -18,7 +18,7 @@ from safetensors.torch import save as safetensors_bytes
 
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, DirectoryInUseError, Last
-from ckptkit.catalog.commit import Claim
+from ckptkit.run.commit import Claim
 from ckptkit.storage import BLOCK_SIZE, remote
 from ckptkit.storage.base import read_bytes
 from tests import mounts

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 
 import ckptkit
-from ckptkit import CheckpointManager, CheckpointWarning, progress
+from ckptkit import CheckpointManager, CheckpointWarning
+from ckptkit.engine.tensors import host
+from ckptkit.engine.tensors.staging import Staging
+from ckptkit.storage import progress
 from ckptkit.storage.files import FileWriter
-from ckptkit.tensors import host
-from ckptkit.tensors.staging import Staging
 from tests.ranks import on_ranks
 from tests.support import assert_same, make_state, marked, plain, run_python, start_python, step_dirs, steps_of, train
 from tests.test_sharding import build, gathered

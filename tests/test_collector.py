@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ckptkit.collector import collector_paused
+from ckptkit.engine.collector import collector_paused
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,9 @@ import torch
 from safetensors.torch import save_file
 
 import ckptkit
-from ckptkit import Best, CheckpointManager, Last, progress
+from ckptkit import Best, CheckpointManager, Last
 from ckptkit.cli import main
+from ckptkit.storage import progress
 from tests.fixtures import DIRECTORY
 from tests.support import command, damage, make_state, marked, plain, step_dirs, tree_of, with_nan
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from ckptkit import Best, CheckpointManager, Last, NoCheckpointError
-from ckptkit.catalog import commit, copying
+from ckptkit.run import commit, copying
 from tests.support import assert_same, command, damage, marked, step_dirs, steps_of, tree_of
 
 

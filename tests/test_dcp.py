@@ -13,8 +13,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptkit
 from ckptkit import CheckpointManager
+from ckptkit.state.devices import lazy
 from ckptkit.storage import BLOCK_SIZE
-from ckptkit.tensors import lazy
 from tests.ranks import on_ranks
 from tests.support import assert_same, command, flip_bit, make_state, plain, problems, run_python, train
 from tests.test_convert import exported, in_order

@@ -163,7 +163,7 @@ def test_memory_follows_the_largest_tensor(tmp_path):
             1, {"model": {str(i): torch.full((1 << 21,), name + 0.0) for i in range(48)}}
         )
     code = """
-        import sys, torch, ckptkit.compare.differences
+        import sys, torch, ckptkit.weights.differences
         from benchmarks.harness import extra_memory
         from tests.support import command
         print(extra_memory(lambda: command("diff", *sys.argv[1:])))

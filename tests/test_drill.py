@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import ckptkit
-from ckptkit.loop.variables import readings
+from ckptkit.drill.variables import readings
 from tests.ranks import TORCHRUN
 from tests.support import ROOT, command, tree_of
 

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptkit import sandbox
-from ckptkit.drill import fence
+from ckptkit.drill import fence, sandbox
 from ckptkit.drill.command import run_command
 from ckptkit.drill.inside.launchers import objection_to
 from ckptkit.drill.stage import new_stage
@@ -260,7 +259,7 @@ def test_other_programs_are_denied_their_writes():
 def test_a_python_that_skips_the_redirection_is_stopped_at_ckptkit(home, monkeypatch):
     root = Path(sandbox.__file__).parents[1]
     (home / "job.sh").write_text(
-        f"{sys.executable} -IB -c \"import sys; sys.path[0] = '{root}'; import ckptkit.sandbox as s; s.current()\""
+        f"{sys.executable} -IB -c \"import sys; sys.path[0] = '{root}'; import ckptkit.drill.sandbox as s;s.current()\""
     )
     assert "skipped the drill's start-up code" in drill("sh", "job.sh")["headline"]
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ckptkit import CheckpointManager, Last, Preempted, RankError
-from ckptkit.saving.background import Background
+from ckptkit.engine.saving.background import Background
 from ckptkit.storage.files import FileWriter
 from tests.ranks import on_ranks
 from tests.support import ROOT, marked, steps_of
@@ -206,8 +206,8 @@ def interrupt_at(wanted, seen, files):
 def test_ctrl_c_at_any_call_site_of_save_async_leaves_the_manager_working(make_place, monkeypatch, tally, has_memory):
     files = re.compile(r"ckptkit/|threading|contextlib|futures" if has_memory else r"background|locks\.py|futures")
     if not has_memory:  # the save runs in the calling thread
-        monkeypatch.setattr("ckptkit.tensors.staging.Staging.copy", lambda *_: None)
-        monkeypatch.setattr("ckptkit.saving.saver.warn", bool)
+        monkeypatch.setattr("ckptkit.engine.tensors.staging.Staging.copy", lambda *_: None)
+        monkeypatch.setattr("ckptkit.engine.saving.saver.warn", bool)
     manager, state, errors = CheckpointManager(make_place("memory").root, keep=Last(1)), marked(0), []
     manager.save_async(0, state).result()
     for site in itertools.count():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ckptkit import Best, CheckpointWarning, Last
-from ckptkit.catalog import commit
+from ckptkit.run import commit
 from ckptkit.storage import BLOCK_SIZE, abilities
 from tests import file_systems
 from tests.places import Place

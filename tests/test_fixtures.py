@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ckptkit
-from ckptkit.formats.manifest import FORMAT_VERSION
+from ckptkit.run.formats.manifest import FORMAT_VERSION
 from tests.fixtures import DIRECTORY, build, build_fine_tune
 from tests.proofs.scenarios import quietly
 from tests.support import assert_same, plain

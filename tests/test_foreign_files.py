@@ -20,16 +20,16 @@ from torch import nn
 from torch.package import PackageExporter
 
 import ckptkit
-from ckptkit import CheckpointManager, CheckpointWarning, CorruptCheckpointError, UnsupportedStateError, foreign
-from ckptkit.foreign import pickles, zip_contents
-from ckptkit.foreign.interface import identify
-from ckptkit.formats import safetensors
-from ckptkit.formats.shards import Box
+from ckptkit import CheckpointManager, CheckpointWarning, CorruptCheckpointError, UnsupportedStateError
+from ckptkit.readers.tools import known_formats, pickles, zip_contents
+from ckptkit.readers.tools.interface import identify
+from ckptkit.run.formats import safetensors
+from ckptkit.run.formats.shards import Box
+from ckptkit.state.devices.lazy import read_tensor
+from ckptkit.state.devices.memory import DTYPES
 from ckptkit.storage import locate
 from ckptkit.storage.files import FileReader
 from ckptkit.storage.streams import StreamReader
-from ckptkit.tensors.lazy import read_tensor
-from ckptkit.tensors.memory import DTYPES
 from tests.foreign_files import (
     LFS_POINTER,
     TORCH_WRITERS,
@@ -138,7 +138,7 @@ def test_what_only_torch_can_build_goes_through_its_restricted_loader(tmp_path):
 def test_open_gives_the_whole_tree_and_any_part_of_a_tensor(tmp_path):
     torch.save({"model": some_weights(), "rates": [0.1, (None, b"\xff")], "best": np.int32(4)}, tmp_path / "last.pt")
     storage, path = locate(tmp_path / "last.pt")
-    with foreign.session(storage) as session:
+    with known_formats.session(storage) as session:
         root = identify(session.place(path)).open().root
         turned = root["model"]["a.turned"]
         assert (turned.name, turned.dtype, turned.shape, turned.strides) == (

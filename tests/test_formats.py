@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ckptkit
 from ckptkit.errors import FormatError
-from ckptkit.formats import bounded_json, manifest, safetensors
+from ckptkit.run.formats import bounded_json, manifest, safetensors
 from tests.support import marked, rewrite_manifest
 
 

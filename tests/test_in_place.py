@@ -11,9 +11,9 @@ from torch import nn
 
 import ckptkit
 from ckptkit import CheckpointError, CheckpointWarning, NoCheckpointError, StateMismatchError
-from ckptkit.catalog.checked import CheckedFile
-from ckptkit.restore.protocol import Prepared
-from ckptkit.tensors import host
+from ckptkit.engine.restoring.protocol import Prepared
+from ckptkit.engine.tensors import host
+from ckptkit.run.checked import CheckedFile
 from tests.support import assert_same, damage, flip_bit, make_state, plain, run_python, train
 
 

@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ckptkit import CheckpointManager, CheckpointWarning, Last, Mirror
-from ckptkit.formats import manifest
-from ckptkit.tensors.memory import DTYPES
-from ckptkit.tensors.nan import count_infinities, is_finite
+from ckptkit.engine.tensors.nan import count_infinities, is_finite
+from ckptkit.run.formats import manifest
+from ckptkit.state.devices.memory import DTYPES
 from tests import fixtures, test_sharding
 from tests.proofs.scenarios import quietly
 from tests.ranks import on_ranks

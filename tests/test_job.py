@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from ckptkit import CheckpointManager, DirectoryInUseError, Preempted
-from ckptkit.holdings import Holdings
-from ckptkit.loop.job import Collaborators, Job, Settings
-from ckptkit.loop.schedule import Deadline, Schedule
+from ckptkit.engine.holdings import Holdings
+from ckptkit.engine.saving.background import Background
+from ckptkit.engine.saving.saver import Saver
+from ckptkit.job.job import Collaborators, Job, Settings
+from ckptkit.job.schedule import Deadline, Schedule
 from ckptkit.ranks import Ranks
-from ckptkit.saving.background import Background
-from ckptkit.saving.saver import Saver
 from tests.ranks import on_ranks
 from tests.test_steps import count, stop_at
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ckptkit import DirectoryInUseError
-from ckptkit.catalog import commit
+from ckptkit.run import commit
 from tests.support import marked
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import ckptkit
-from ckptkit.formats import bounded_json
+from ckptkit.run.formats import bounded_json
 from tests.foreign_files import save_as_legacy, save_empty_records, save_sharded, save_with_pickle
 from tests.proofs.test_parsers import bounded
 from tests.support import assert_same, command, start_python

@@ -10,7 +10,7 @@ import torch
 
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, CorruptCheckpointError, Last, Mirror
-from ckptkit.saving import files
+from ckptkit.engine.saving import files
 from tests.fixtures import DIRECTORY
 from tests.proofs.scenarios import quietly
 from tests.support import command, damage, marked, step_dirs, steps_of
@@ -65,7 +65,7 @@ def set_clock(patch, days):
         def now(cls, tz=None):
             return datetime.now(tz) + timedelta(days=days)
 
-    patch.setattr("ckptkit.catalog.position.datetime", Clock)
+    patch.setattr("ckptkit.run.position.datetime", Clock)
     patch.setattr(files, "datetime", Clock)
 
 
@@ -90,7 +90,7 @@ def test_a_stray_copy_never_stops_a_live_job(stray):
 
 def test_a_writer_that_the_run_has_forgotten_stops_nothing_and_is_no_other_line(monkeypatch):
     for module in ("abandonment", "position"):
-        monkeypatch.setattr(f"ckptkit.catalog.{module}.MOST_REMEMBERED", 3)
+        monkeypatch.setattr(f"ckptkit.run.{module}.MOST_REMEMBERED", 3)
     for step in range(1, 8):
         job("a", [step], keep=[Last(1), Best("loss", "min")])
         assert marks_in("far") == sorted({1, step})

@@ -17,16 +17,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ckptkit
-from ckptkit import (
-    CheckpointError,
-    CheckpointManager,
-    CheckpointWarning,
-    CorruptCheckpointError,
-    NoCheckpointError,
-)
-from ckptkit.saving import plan
-from ckptkit.tensors.memory import DTYPES
-from ckptkit.tensors.nan import has_nan
+from ckptkit import CheckpointError, CheckpointManager, CheckpointWarning, CorruptCheckpointError, NoCheckpointError
+from ckptkit.engine.saving import plan
+from ckptkit.engine.tensors.nan import has_nan
+from ckptkit.state.devices.memory import DTYPES
 from tests.support import (
     assert_same,
     damage,

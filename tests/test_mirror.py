@@ -24,9 +24,9 @@ import torch.distributed as dist
 
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, DirectoryInUseError, Every, Last, Mirror, Trainable
-from ckptkit.catalog import copier
-from ckptkit.catalog.checked import CheckedFile
 from ckptkit.ranks import copy_team
+from ckptkit.run import copier
+from ckptkit.run.checked import CheckedFile
 from ckptkit.storage.local import LocalStorage
 from tests import s3_server
 from tests.fixtures import DIRECTORY

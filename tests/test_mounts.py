@@ -30,7 +30,7 @@ on_every_mount = pytest.mark.parametrize("place", [*mounts.REAL, "like-mountpoin
 
 WRITE_AND_WAIT = """
     import os, sys, time
-    from ckptkit.catalog.commit import Claim
+    from ckptkit.run.commit import Claim
     from ckptkit.storage import locate
     storage, run = locate(sys.argv[1])
     lock, claim = storage.lock(run + "/.lock"), Claim(storage, run + "/step-00000002")

@@ -16,8 +16,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptkit import CheckpointError, CheckpointManager, CheckpointWarning, torch_private
-from ckptkit.state import gradients, placement
+from ckptkit import CheckpointError, CheckpointManager, CheckpointWarning
+from ckptkit.state import gradients, placement, torch_private
 from tests.ranks import TORCHRUN, on_ranks
 from tests.support import assert_same, command
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import ckptkit
 from ckptkit import CheckpointManager, UnsupportedStateError
-from ckptkit.catalog.records import read_manifest
-from ckptkit.saving import plan, protocol
+from ckptkit.engine.saving import plan, protocol
+from ckptkit.run.records import read_manifest
 from ckptkit.storage.local import LocalStorage
 from tests.ranks import on_ranks
 from tests.support import assert_same, plain, step_dirs

@@ -10,7 +10,7 @@ import pytest
 
 import ckptkit
 from ckptkit import Best, Checkpoint, CheckpointManager, CheckpointWarning, Every, Last
-from ckptkit.catalog.retention import decide
+from ckptkit.run.retention import decide
 from ckptkit.storage.local import LocalStorage
 from tests.support import assert_same, damage, marked, step_dirs, steps_of, with_nan
 

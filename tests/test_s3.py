@@ -19,8 +19,8 @@ import torch
 
 import ckptkit
 from ckptkit import CheckpointManager, Last
-from ckptkit.catalog import copier
-from ckptkit.saving import copies
+from ckptkit.engine import copies
+from ckptkit.run import copier
 from ckptkit.storage import BLOCK_SIZE, locate, s3, s3_copy
 from tests import s3_server
 from tests.places import Place

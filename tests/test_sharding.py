@@ -21,8 +21,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, PerRank, RankError, UnsupportedStateError
-from ckptkit.catalog.checked import CheckedFile
-from ckptkit.saving import plan
+from ckptkit.engine.saving import plan
+from ckptkit.run.checked import CheckedFile
 from tests.ranks import on_ranks
 from tests.support import assert_same, damage, make_model, train
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor, placement_types
 
-from ckptkit import torch_private
+from ckptkit.state import torch_private
 from tests.ranks import on_ranks
 from tests.support import ROOT
 
@@ -129,6 +129,6 @@ def test_no_other_module_uses_them():
     # In the trees of other tools' files, `_metadata` is a name of the stored format.
     excused = {name: set() if "/state/" in name else {torch_private.METADATA} for name in sources}
     # That module also runs in child processes that never import torch, so it cannot import torch_private.
-    excused["ckptkit/loop/workers.py"] = {"_set_worker_signal_handlers"}
+    excused["ckptkit/job/workers.py"] = {"_set_worker_signal_handlers"}
     uses = {name: private_uses(source) - excused[name] for name, source in sources.items()}
-    assert uses.pop("ckptkit/torch_private.py") and {name: found for name, found in uses.items() if found} == {}
+    assert uses.pop("ckptkit/state/torch_private.py") and {name: found for name, found in uses.items() if found} == {}

@@ -25,8 +25,8 @@ from torch import nn
 
 import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, UnsupportedStateError
-from ckptkit.formats import tree
-from ckptkit.tensors.memory import DTYPES
+from ckptkit.run.formats import tree
+from ckptkit.state.devices.memory import DTYPES
 from tests.support import assert_same, step_dirs
 
 ODD_DTYPES = [

@@ -20,7 +20,7 @@ from ckptkit import (
     Trainable,
     load_weights,
 )
-from ckptkit.catalog.checked import CheckedFile
+from ckptkit.run.checked import CheckedFile
 from ckptkit.storage.files import FileReader
 from tests.ranks import on_ranks
 from tests.support import assert_same, command, flip_bit, make_model

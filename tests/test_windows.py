@@ -8,7 +8,7 @@ import pytest
 
 import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, DirectoryInUseError, Last
-from ckptkit.catalog.records import dangling_link
+from ckptkit.run.records import dangling_link
 from ckptkit.storage import temporary, windows
 from ckptkit.storage.local import LocalStorage
 from tests.support import marked, start_python, step_dirs, steps_of

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from ckptkit import CheckpointError, CheckpointManager, DirectoryInUseError
-from ckptkit.saving.files import RankFiles
+from ckptkit.engine.saving.files import RankFiles
 from tests.support import run_python, start_python, steps_of
 
 

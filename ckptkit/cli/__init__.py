@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from ckptkit._version import VERSION
 from ckptkit.cli import copy, diff, drill, export, import_, inspect, ls, pin, prune, repair, seal, verify
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, complain, describe, print_json
 from ckptkit.errors import CorruptCheckpointError
+from ckptkit.run.version import VERSION
 
 _EXIT_BROKEN_PIPE = 141
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from ckptkit.catalog.records import Checkpoint
 from ckptkit.errors import CheckpointError
-from ckptkit.formats.manifest import metrics_to_json
+from ckptkit.run.formats.manifest import metrics_to_json
+from ckptkit.run.records import Checkpoint
 from ckptkit.storage.urls import without_credentials
 
 EXIT_DAMAGED = 1

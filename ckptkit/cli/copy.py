@@ -5,15 +5,15 @@ from typing import Any
 
 import click
 
-from ckptkit.catalog.places import require_apart
-from ckptkit.catalog.records import Record
-from ckptkit.catalog.run import Run, is_checkpoint_directory
-from ckptkit.catalog.run_copy import Outcome, copy_run
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import EXIT_DAMAGED, json_option, say, storage_option
 from ckptkit.errors import NoCheckpointError
-from ckptkit.progress import Meter, size_text
+from ckptkit.run.directory import Run, is_checkpoint_directory
+from ckptkit.run.places import require_apart
+from ckptkit.run.records import Record
+from ckptkit.run.run_copy import Outcome, copy_run
 from ckptkit.storage import locate
+from ckptkit.storage.progress import Meter, size_text
 
 
 @click.command(short_help="Copy a run or one checkpoint to another place, checking every block.")

@@ -6,14 +6,15 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Scope, opening
-from ckptkit.audit.ownership import with_its_checkpoint
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, FormatError
-from ckptkit.foreign.interface import Wanted
-from ckptkit.progress import Meter
+from ckptkit.readers import opening
+from ckptkit.readers.ownership import with_its_checkpoint
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.interface import Wanted
 from ckptkit.storage import locate, system
+from ckptkit.storage.progress import Meter
 
 _EXIT_DIFFERENT = 1
 
@@ -32,8 +33,8 @@ def diff(first: str, second: str, as_json: bool, storage_options: dict[str, Any]
     Example:
       ckptkit diff runs/a/step-00001000 runs/b/step-00001000
     """
-    from ckptkit.compare import text
-    from ckptkit.compare.differences import compare
+    from ckptkit.weights import diff_text
+    from ckptkit.weights.differences import compare
 
     system.allow_many_open_files()
     try:
@@ -55,7 +56,7 @@ def diff(first: str, second: str, as_json: bool, storage_options: dict[str, Any]
         common.print_json({"ok": True, **result, "notes": found.notes})
     else:
         common.print_table([("A", a.path), ("B", b.path)])
-        for rows in filter(None, (text.summary(found), text.details(found))):
+        for rows in filter(None, (diff_text.summary(found), diff_text.details(found))):
             say("")
             common.print_table(rows)
         for line in ("", *found.notes, "They differ." if found.differences else "They are equal."):
@@ -64,7 +65,7 @@ def diff(first: str, second: str, as_json: bool, storage_options: dict[str, Any]
 
 
 def _open(given: str, storage_options: dict[str, Any], opened: ExitStack) -> Any:
-    from ckptkit.compare.leaves import flatten
+    from ckptkit.weights.diff_leaves import flatten
 
     storage, path = locate(given, storage_options)
     place = opened.enter_context(Scope(storage).session(loading=True)).place(path)

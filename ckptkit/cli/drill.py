@@ -13,7 +13,7 @@ from ckptkit.cli import common
 from ckptkit.cli.common import EXIT_FAILED, json_option, say
 from ckptkit.drill.inside.launchers import objection_to
 from ckptkit.errors import abbreviate
-from ckptkit.progress import size_text
+from ckptkit.storage.progress import size_text
 
 _EXIT_STATUSES = {"passed": 0, "failed": 1, "undecided": EXIT_FAILED}
 _DIFFERENCES_FOR_AN_ENTRY = 3
@@ -67,14 +67,14 @@ def drill(command: list[str], steps: int, timeout: float, as_json: bool) -> None
 
 
 def _print(verdict: Any) -> None:
-    from ckptkit.compare import text
+    from ckptkit.weights import diff_text
 
     for line in verdict.output.splitlines():
         say(f"  | {line}")
     say(f"{verdict.result.upper()}. {verdict.headline}")
     if verdict.comparison is not None:
         say("A is the first run, and B the resume:")
-        rows = text.summary(verdict.comparison) + text.details(verdict.comparison, _DIFFERENCES_FOR_AN_ENTRY)
+        rows = diff_text.summary(verdict.comparison) + diff_text.details(verdict.comparison, _DIFFERENCES_FOR_AN_ENTRY)
         common.print_table([(f"  {name}", what) for name, what in rows])
     if verdict.causes:
         say("Likely causes, in order:")

@@ -6,16 +6,17 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Scope, opening
-from ckptkit.audit.ownership import with_its_checkpoint
-from ckptkit.catalog.run import Run
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import best_option, json_option, say, storage_option
-from ckptkit.cli.wanted import picker_for
+from ckptkit.cli.picking import picker_for
 from ckptkit.errors import abbreviate
-from ckptkit.foreign.interface import Format, Wanted
-from ckptkit.progress import Meter, size_text
+from ckptkit.readers import opening
+from ckptkit.readers.ownership import with_its_checkpoint
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.interface import Format, Wanted
+from ckptkit.run.directory import Run
 from ckptkit.storage import locate, system
+from ckptkit.storage.progress import Meter, size_text
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -71,7 +72,7 @@ def export(
         selection = opening.select(with_its_checkpoint(session.place(path)), wanted)
         selection.check_limits()
 
-        from ckptkit.convert.export import Export, Exported
+        from ckptkit.weights.exporting import Export, Exported
 
         def write(found: Format) -> tuple[str, Exported]:
             weights = found.open_weights(selection.wanted.key)

@@ -4,15 +4,16 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Scope, opening
-from ckptkit.catalog.records import Checkpoint
-from ckptkit.catalog.run import Run
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
-from ckptkit.foreign.interface import Format, Wanted
-from ckptkit.foreign.naming import EpochAndStep, position_in
-from ckptkit.progress import Meter
+from ckptkit.readers import opening
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.file_names import EpochAndStep, position_in
+from ckptkit.readers.tools.interface import Format, Wanted
+from ckptkit.run.directory import Run
+from ckptkit.run.records import Checkpoint
 from ckptkit.storage import locate
+from ckptkit.storage.progress import Meter
 
 
 @click.command("import", short_help="Turn another tool's checkpoint into a run's.")
@@ -51,8 +52,8 @@ def import_(
     """
 
     def save(found: Format) -> tuple[Checkpoint, list[str]]:
-        from ckptkit.convert import importing
-        from ckptkit.convert.foreign_state import ForeignState
+        from ckptkit.weights import importing
+        from ckptkit.weights.import_state import ForeignState
 
         source = ForeignState(found, trust=trust)
         entries = importing.rearranged(source.entries, dict(each.split("=", 1) for each in renames), drops)

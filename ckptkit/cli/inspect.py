@@ -4,14 +4,15 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Scope, opening
 from ckptkit.cli import common
 from ckptkit.cli.common import best_option, json_option, printable, storage_option
-from ckptkit.cli.wanted import picker_for
-from ckptkit.foreign.interface import Wanted
-from ckptkit.foreign.outline import Row
-from ckptkit.progress import size_text
+from ckptkit.cli.picking import picker_for
+from ckptkit.readers import opening
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.interface import Wanted
+from ckptkit.readers.tools.outline import Row
 from ckptkit.storage import locate
+from ckptkit.storage.progress import size_text
 
 _LONGEST_VALUE = 100
 _LONGEST_NAME = 1000

@@ -6,20 +6,20 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Scope
-from ckptkit.audit.ownership import own_directory
-from ckptkit.catalog import elsewhere
-from ckptkit.catalog import records as catalog_records
-from ckptkit.catalog.notes import Elsewhere
-from ckptkit.catalog.order import Order
-from ckptkit.catalog.records import Committed, Record, Status, is_usable
-from ckptkit.catalog.rules import Best
-from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import json_option, storage_option
 from ckptkit.errors import NoCheckpointError
-from ckptkit.progress import size_text
+from ckptkit.readers.ownership import own_directory
+from ckptkit.readers.scope import Scope
+from ckptkit.run import elsewhere
+from ckptkit.run import records as catalog_records
+from ckptkit.run.directory import Run, is_checkpoint_directory
+from ckptkit.run.notes import Elsewhere
+from ckptkit.run.order import Order
+from ckptkit.run.records import Committed, Record, Status, is_usable
+from ckptkit.run.rules import Best
 from ckptkit.storage import Storage, locate
+from ckptkit.storage.progress import size_text
 
 
 @click.command(short_help="List a run's checkpoints.")

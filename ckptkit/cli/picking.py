@@ -2,15 +2,17 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from ckptkit.catalog import elsewhere
-from ckptkit.catalog.choice import choose, read_one
-from ckptkit.catalog.order import Order
-from ckptkit.catalog.records import Committed, inspect, is_usable
-from ckptkit.catalog.rules import Best
-from ckptkit.catalog.run import Run, is_checkpoint_directory
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
+from ckptkit.readers.tools.interface import Picker
+from ckptkit.run import elsewhere
+from ckptkit.run.choice import choose, read_one
+from ckptkit.run.directory import Run, is_checkpoint_directory
+from ckptkit.run.order import Order
+from ckptkit.run.records import Committed, inspect, is_usable
+from ckptkit.run.rules import Best
 from ckptkit.storage import Storage
 
 T = TypeVar("T")
@@ -48,6 +50,11 @@ def read_chosen(
     for message in choice.warnings:
         warn(message)
     return choice.contents
+
+
+def picker_for(step: int | None, best: str | None) -> Picker | None:
+    """The picker of the checkpoint that the options name. None if neither was given."""
+    return None if step is None and best is None else partial(read_chosen, step=step, best=best)
 
 
 def refuse_if_elsewhere(run: Run, best: str | None, command: Callable[[str], Sequence[str]]) -> None:

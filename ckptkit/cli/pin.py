@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from ckptkit.catalog import pins
-from ckptkit.catalog.order import Order
-from ckptkit.catalog.run import Run
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
+from ckptkit.run import pins
+from ckptkit.run.directory import Run
+from ckptkit.run.order import Order
 from ckptkit.storage import locate
 
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Scope, pruning
-from ckptkit.audit.pruning import Decision
-from ckptkit.catalog.rules import Every, Last, Rule
-from ckptkit.catalog.run import Run
 from ckptkit.cli import common, picking
 from ckptkit.cli.common import json_option, say, storage_option
 from ckptkit.errors import CheckpointError, NoCheckpointError
-from ckptkit.progress import Meter
+from ckptkit.readers import checked_pruning
+from ckptkit.readers.checked_pruning import Decision
+from ckptkit.readers.scope import Scope
+from ckptkit.run.directory import Run
+from ckptkit.run.rules import Every, Last, Rule
 from ckptkit.storage import locate
+from ckptkit.storage.progress import Meter
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -62,9 +63,9 @@ def prune(
     target = Run(*locate(run, storage_options))
     if not target.slots():
         raise NoCheckpointError(f"{target.path} is not a ckptkit run")
-    with nullcontext() if dry_run else pruning.as_only_writer(target, trust_absence=no_writer):
+    with nullcontext() if dry_run else checked_pruning.as_only_writer(target, trust_absence=no_writer):
         with Meter("Checking", None) as meter:
-            decisions = pruning.plan(
+            decisions = checked_pruning.plan(
                 Scope(target.storage, meter=meter), target, rules, damaged=damaged, abandoned=abandoned
             )
         count = sum(decision.action != "keep" for decision in decisions)
@@ -75,7 +76,7 @@ def prune(
         if count and not dry_run:
             if not yes:
                 _confirm(count)
-            pruning.carry_out(target, decisions)
+            checked_pruning.carry_out(target, decisions)
     if as_json:
         common.print_json(
             {"ok": True, "path": target.path, "dry_run": dry_run, "decisions": list(map(_as_json, decisions))}

@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from ckptkit.catalog.places import require_apart
-from ckptkit.catalog.run import Run
-from ckptkit.catalog.run_repair import Mending, repair_places
 from ckptkit.cli import common
 from ckptkit.cli.common import EXIT_DAMAGED, json_option, say, storage_option
 from ckptkit.errors import DamageError, abbreviate
-from ckptkit.progress import Meter
+from ckptkit.run.directory import Run
+from ckptkit.run.places import require_apart
+from ckptkit.run.run_repair import Mending, repair_places
 from ckptkit.storage import locate
+from ckptkit.storage.progress import Meter
 
 
 @click.command(short_help="Mend two places of one run from each other.")

@@ -5,15 +5,16 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Scope, verify_in
-from ckptkit.audit.nan_search import has_nan
-from ckptkit.audit.seals import make_seal
 from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
 from ckptkit.errors import CorruptCheckpointError, DamageError, warn
-from ckptkit.formats.seal import NAME as SEAL_NAME
-from ckptkit.progress import Meter, size_text
+from ckptkit.readers.nan_search import has_nan
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.seals import make_seal
+from ckptkit.readers.verifying import verify_in
+from ckptkit.run.formats.seal import NAME as SEAL_NAME
 from ckptkit.storage import locate
+from ckptkit.storage.progress import Meter, size_text
 
 
 @click.command(short_help="Record checksums for another tool's folder.")

@@ -7,13 +7,16 @@ from typing import Any
 
 import click
 
-from ckptkit.audit import Item, Scope, VerifyReport, verify_in
-from ckptkit.audit.fallback import ADVICE
-from ckptkit.catalog.names import parse_slot
 from ckptkit.cli import common
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, json_option, say, storage_option
-from ckptkit.progress import Meter, size_text
+from ckptkit.readers.backup_fallback import ADVICE
+from ckptkit.readers.report import VerifyReport
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.items import Item
+from ckptkit.readers.verifying import verify_in
+from ckptkit.run.names import parse_slot
 from ckptkit.storage import locate
+from ckptkit.storage.progress import Meter, size_text
 from ckptkit.storage.urls import without_credentials
 
 _JSON_FIELDS = ("path", "status", "step", "checkpoint", "problems", "note", "kind", "can_resume")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckptkit.compare.differences import Comparison
-from ckptkit.compare.leaves import GENERATORS
+from ckptkit.drill.sandbox import Report
 from ckptkit.errors import abbreviate
-from ckptkit.sandbox import Report
+from ckptkit.weights.diff_leaves import GENERATORS
+from ckptkit.weights.differences import Comparison
 
 _CHANGED_SETTINGS = ("lr", "momentum", "betas", "weight_decay")
 _NAMES_SHOWN = 4

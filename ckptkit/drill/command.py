@@ -13,10 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from ckptkit import sandbox
-from ckptkit.drill import fence
+from ckptkit.drill import fence, sandbox
+from ckptkit.drill.sandbox import Orders, Report
 from ckptkit.drill.stage import Stage
-from ckptkit.sandbox import Orders, Report
 
 _POLL_SECONDS = 0.05
 _LAST_LINES = 40

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptkit import sandbox
+from ckptkit.drill import sandbox
 from ckptkit.drill.inside import launchers, overlay
 from ckptkit.drill.inside.scratch import COMPILER_CACHES, VARIABLE, Scratch
 from ckptkit.drill.startup import __path__ as startup_folders

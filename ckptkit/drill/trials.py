@@ -6,18 +6,17 @@ from contextlib import ExitStack
 from os import link
 from pathlib import Path
 
-from ckptkit import sandbox
-from ckptkit.catalog import names
-from ckptkit.catalog.records import Committed, inspect
-from ckptkit.compare.differences import Comparison, compare
-from ckptkit.compare.leaves import flatten_checkpoint
-from ckptkit.drill import verdict
+from ckptkit.drill import sandbox, verdict
 from ckptkit.drill.command import Outcome, run_command
+from ckptkit.drill.sandbox import Orders, Report
 from ckptkit.drill.stage import Stage, new_stage
 from ckptkit.drill.verdict import Verdict
-from ckptkit.progress import Meter
-from ckptkit.sandbox import Orders, Report
+from ckptkit.run import names
+from ckptkit.run.records import Committed, inspect
 from ckptkit.storage import locate
+from ckptkit.storage.progress import Meter
+from ckptkit.weights.diff_leaves import flatten_checkpoint
+from ckptkit.weights.differences import Comparison, compare
 
 
 def run_drill(command: Sequence[str], steps: int, timeout: float, tell: Callable[[str], None]) -> Verdict:

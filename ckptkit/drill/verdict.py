@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ckptkit.compare.differences import Comparison
 from ckptkit.drill import causes, fence
 from ckptkit.drill.command import Outcome
+from ckptkit.drill.sandbox import Report
 from ckptkit.errors import abbreviate
-from ckptkit.sandbox import Report
+from ckptkit.weights.differences import Comparison
 
 FAR_LESS = 20
 """Two resumes differ far less than they do from the first run if they are so many times closer."""

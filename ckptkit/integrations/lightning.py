@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ckptkit import dropin, sandbox
-from ckptkit.audit import Scope, series
-from ckptkit.catalog import commit
-from ckptkit.foreign.interface import identify
-from ckptkit.foreign.items import Item
-from ckptkit.foreign.lightning_folder import UNFINISHED
-from ckptkit.foreign.places import Folder
+from ckptkit import dropin
+from ckptkit.drill.seam import surroundings
 from ckptkit.integrations.lightning_search import checkpoints_of
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below, warn_of_unfinished_first_save
+from ckptkit.readers import series
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.interface import identify
+from ckptkit.readers.tools.items import Item
+from ckptkit.readers.tools.lightning_folder import UNFINISHED
+from ckptkit.readers.tools.listing import Folder
+from ckptkit.run import commit
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 
 # A Trainer accepts only plugins of its own package.
@@ -36,7 +38,7 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
     """A plugin that saves with `ckptkit.save` and loads with `ckptkit.load`. Its files are ordinary checkpoints."""
 
     def __init__(self, *, storage_options: StorageOptions = None) -> None:
-        sandbox.refuse_framework("Lightning's checkpoint plugin")
+        surroundings().admit_framework("Lightning's checkpoint plugin")
         super().__init__()
         self._storage_options = storage_options
 

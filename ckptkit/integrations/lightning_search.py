@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptkit.errors import CheckpointError
-from ckptkit.foreign import parts
-from ckptkit.foreign.interface import Format, identify
-from ckptkit.foreign.items import Item
-from ckptkit.foreign.places import Folder
-from ckptkit.foreign.tree import children_of
+from ckptkit.readers.tools import parts
+from ckptkit.readers.tools.interface import Format, identify
+from ckptkit.readers.tools.items import Item
+from ckptkit.readers.tools.lazy_tree import children_of
+from ckptkit.readers.tools.listing import Folder
 
 _ENDING = ".ckpt"
 _MOST_SLASHES = 4

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from ckptkit.audit import Scope
-from ckptkit.audit.nan_search import with_nan_noted
-from ckptkit.catalog.order import Standing, fallback_order
 from ckptkit.errors import CheckpointError, CorruptCheckpointError, DamageError, NoCheckpointError, abbreviate, warn
-from ckptkit.foreign.items import Item
-from ckptkit.foreign.places import Folder
+from ckptkit.readers.nan_search import with_nan_noted
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.items import Item
+from ckptkit.readers.tools.listing import Folder
+from ckptkit.run.order import Standing, fallback_order
 from ckptkit.storage import Storage
 
 _LEVELS_BELOW = 2

@@ -10,23 +10,24 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ckptkit import sandbox
-from ckptkit.audit import Scope, nan_search, seals
-from ckptkit.catalog import commit, names, retention
-from ckptkit.catalog.order import is_good
-from ckptkit.catalog.records import Checkpoint
-from ckptkit.catalog.rules import Last, Rule, as_rules
+from ckptkit.drill.seam import surroundings
 from ckptkit.errors import CorruptCheckpointError, DamageError, NoCheckpointError, warn
-from ckptkit.foreign.items import Item
-from ckptkit.foreign.places import Folder
-from ckptkit.foreign.trainer import FOLDER, STATE_FILE, TRAINING_STATE, TrainerFolder
-from ckptkit.formats import seal
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below, warn_of_unfinished_first_save
-from ckptkit.progress import Meter
 from ckptkit.ranks import Collective, Ranks
 from ckptkit.ranks.visibility import eventually
+from ckptkit.readers import nan_search, seals
+from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.items import Item
+from ckptkit.readers.tools.listing import Folder
+from ckptkit.readers.tools.trainer_folder import FOLDER, STATE_FILE, TRAINING_STATE, TrainerFolder
+from ckptkit.run import commit, names, retention
+from ckptkit.run.formats import seal
+from ckptkit.run.order import is_good
+from ckptkit.run.records import Checkpoint
+from ckptkit.run.rules import Last, Rule, as_rules
+from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.storage import PathLike, Storage, locate
-from ckptkit.tensors.sharded import is_dtensor
+from ckptkit.storage.progress import Meter
 
 __all__ = ["CheckpointGuard", "last_good"]
 
@@ -41,7 +42,7 @@ class CheckpointGuard(TrainerCallback):  # type: ignore[misc,unused-ignore]
     """
 
     def __init__(self, *, keep: Rule | Iterable[Rule] | None = _FROM_THE_LIMIT) -> None:
-        sandbox.refuse_framework("Hugging Face's Trainer")
+        surroundings().admit_framework("Hugging Face's Trainer")
         self._follows_limit = keep is _FROM_THE_LIMIT
         self._rules = None if self._follows_limit else as_rules(keep)
         self._limit: int | None = None

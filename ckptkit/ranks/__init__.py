@@ -9,12 +9,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ckptkit import torch_private
 from ckptkit.ranks.collective import Collective, FollowerCollective, LeaderCollective
 from ckptkit.ranks.lockstep import Lockstep, StoreLockstep
 from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.ranks.messages import message
 from ckptkit.ranks.pulse import Pulse
+from ckptkit.state import torch_private
 
 __all__ = ["Collective", "Ranks", "message", "open_collective"]
 

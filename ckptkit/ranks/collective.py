@@ -15,11 +15,11 @@ from contextlib import suppress
 from typing import Any
 
 from ckptkit.errors import RankError
-from ckptkit.progress import Meter
 from ckptkit.ranks import failures
 from ckptkit.ranks.failures import Failure
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
 from ckptkit.ranks.pulse import STOPPED, Pulse
+from ckptkit.storage.progress import Meter
 
 _OPEN = "open"
 _LOOKS_PER_TIMEOUT = 8

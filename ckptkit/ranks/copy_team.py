@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ckptkit.catalog.copying import copy_files
-from ckptkit.catalog.records import Committed, Status, read_manifest
-from ckptkit.catalog.run import Run
 from ckptkit.errors import CheckpointError
-from ckptkit.formats.manifest import FileRecord
-from ckptkit.progress import Meter
 from ckptkit.ranks import message
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
+from ckptkit.run.copying import copy_files
+from ckptkit.run.directory import Run
+from ckptkit.run.formats.manifest import FileRecord
+from ckptkit.run.records import Committed, Status, read_manifest
 from ckptkit.storage import Storage
+from ckptkit.storage.progress import Meter
 
 _SECONDS_TO_TAKE = 3.0
 _SECONDS_TO_LINGER = 0.5

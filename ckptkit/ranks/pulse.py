@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from ckptkit import exit_hooks
+from ckptkit.ranks import exit_hooks
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
 
 _SECONDS_PER_BEAT = 1.0

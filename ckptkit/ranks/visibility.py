@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ckptkit.catalog import names
-from ckptkit.catalog.run import Run
 from ckptkit.errors import CheckpointError, abbreviate
-from ckptkit.formats.manifest import Manifest
 from ckptkit.ranks.collective import Collective
+from ckptkit.run import names
+from ckptkit.run.directory import Run
+from ckptkit.run.formats.manifest import Manifest
 from ckptkit.storage import Entry
 
 

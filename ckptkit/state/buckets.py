@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptkit import torch_private
+from ckptkit.state import torch_private
 from ckptkit.state.modules import modules_in
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import leaves

@@ -10,8 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
 
 from ckptkit.errors import UnsupportedStateError, abbreviate
-from ckptkit.formats.tree import Node
-from ckptkit.libraries import is_instance
+from ckptkit.run.formats.tree import Node
 from ckptkit.state import (
     buckets,
     flags,
@@ -25,6 +24,7 @@ from ckptkit.state import (
     settings,
 )
 from ckptkit.state.encode import Encoder
+from ckptkit.state.libraries import is_instance
 from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.table import Freezing, Spread, TensorEntry
 from ckptkit.state.walk import Marker, Path, PerRank, check_sharing, is_stateful, show, without_proxy

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptkit.errors import FormatError, UnsupportedStateError
-from ckptkit.formats.tree import Node
+from ckptkit.run.formats.tree import Node
 from ckptkit.state import instances, packing, restricted, rng, values
 from ckptkit.state.encode import COLLECTIONS, FACTORIES, MAPPINGS
 from ckptkit.state.instances import SavedInstance

@@ -12,17 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.formats.tree import MAX_DEPTH, Node
-from ckptkit.state import instances, packing, parallelism, restricted, rng, values
+from ckptkit.run.formats.tree import MAX_DEPTH, Node
+from ckptkit.state import instances, packing, parallelism, restricted, rng, torch_private, values
+from ckptkit.state.devices import accelerator
+from ckptkit.state.devices.deferred import defer_numbers
+from ckptkit.state.devices.memory import DTYPE_NAMES, is_dense
+from ckptkit.state.devices.sharded import is_dtensor, local_part
+from ckptkit.state.devices.transfers import INTEGERS_BY_SIZE
 from ckptkit.state.table import Spread, TensorTable
 from ckptkit.state.walk import NAMESPACES, SEQUENCES, Path, check_sharing, leaves, show
-from ckptkit.tensors import accelerator
-from ckptkit.tensors.deferred import defer_numbers
-from ckptkit.tensors.memory import DTYPE_NAMES, is_dense
-from ckptkit.tensors.sharded import is_dtensor, local_part
-from ckptkit.tensors.transfers import INTEGERS_BY_SIZE
 
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}

@@ -11,8 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ckptkit import torch_private
-from ckptkit.state import gradients, parallelism
+from ckptkit.state import gradients, parallelism, torch_private
 from ckptkit.state.modules import modules_in
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import leaves

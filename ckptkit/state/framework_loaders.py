@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from ckptkit.libraries import is_instance
+from ckptkit.state.libraries import is_instance
 
 _ACCELERATE = "accelerate.data_loader"
 _FABRICS = ("lightning.fabric", "lightning_fabric")

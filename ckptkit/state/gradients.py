@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.libraries import loaded_class
+from ckptkit.state import torch_private
+from ckptkit.state.devices.memory import has_plain_storage
+from ckptkit.state.devices.sharded import is_dtensor
+from ckptkit.state.libraries import loaded_class
 from ckptkit.state.walk import leaves, show
-from ckptkit.tensors.memory import has_plain_storage
-from ckptkit.tensors.sharded import is_dtensor
 
 _FSDP = "torch.distributed.fsdp"
 

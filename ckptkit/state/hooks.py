@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ckptkit import torch_private
-from ckptkit.state import quantized
+from ckptkit.state import quantized, torch_private
+from ckptkit.state.devices.memory import has_plain_storage
+from ckptkit.state.devices.sharded import is_dtensor
+from ckptkit.state.torch_private import METADATA
 from ckptkit.state.wrappers import Unwrapped
-from ckptkit.tensors.memory import has_plain_storage
-from ckptkit.tensors.sharded import is_dtensor
-from ckptkit.torch_private import METADATA
 
 # FSDP's and activation checkpointing's hooks only reshard or rename keys. bitsandbytes' only look at the scales.
 _HARMLESS = ("torch.distributed.", f"{quantized.LIBRARY}.")

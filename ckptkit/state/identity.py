@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ckptkit.state.devices.memory import has_plain_storage
 from ckptkit.state.walk import SCALARS, is_stateful, leaves
 from ckptkit.state.wrappers import Unwrapped
-from ckptkit.tensors.memory import has_plain_storage
 
 _MOST_ANCHORS = 8
 
@@ -29,32 +29,32 @@ class Identity:
     """One entry as it is now: its modules, objects and tensors' memory, or else the plain value itself."""
 
     def __init__(self, value: Any) -> None:
-        self._anchors = [_reference(anchor) for anchor in islice(_anchors(value, deep=False), _MOST_ANCHORS)]
-        self._plain = None if self._anchors else value
+        self.anchors = [reference_to(anchor) for anchor in islice(anchors(value, deep=False), _MOST_ANCHORS)]
+        self._plain = None if self.anchors else value
 
     @property
     def is_plain(self) -> bool:
-        return not self._anchors
+        return not self.anchors
 
     @property
     def is_alive(self) -> bool:
-        return all(reference() is not None for reference in self._anchors)
+        return all(reference() is not None for reference in self.anchors)
 
     def is_found_in(self, value: Any) -> bool:
         """Whether `value` is this entry, or a wrapper or container around it."""
-        if not self._anchors:
+        if not self.anchors:
             is_scalar = type(value) in SCALARS and type(value) is type(self._plain)
             return value is self._plain or (is_scalar and value == self._plain)
-        alive = [reference() for reference in self._anchors]
+        alive = [reference() for reference in self.anchors]
         lacking = set(map(id, alive))
-        for anchor in _anchors(value, deep=True) if self.is_alive else ():
+        for anchor in anchors(value, deep=True) if self.is_alive else ():
             lacking.discard(id(anchor))
             if not lacking:
                 return True
         return False
 
 
-def _anchors(value: Any, *, deep: bool) -> Iterator[Any]:
+def anchors(value: Any, *, deep: bool) -> Iterator[Any]:
     for _, leaf in leaves(value):
         if isinstance(leaf, nn.Module):
             yield from leaf.modules() if deep else [Unwrapped(leaf).inner]
@@ -70,7 +70,7 @@ def _memory_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if has_plain_storage(tensor) else tensor
 
 
-def _reference(anchor: Any) -> Callable[[], Any]:
+def reference_to(anchor: Any) -> Callable[[], Any]:
     # torch.utils.swap_tensors refuses a tensor that has a weak reference.
     if isinstance(anchor, Tensor) or not hasattr(type(anchor), "__weakref__"):
         return lambda: anchor

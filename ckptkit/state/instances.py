@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import torch
 
-from ckptkit.libraries import loaded_class
+from ckptkit.state.libraries import loaded_class
 
 Kind = Literal["enum", "namedtuple", "dataclass", "attrs", "pydantic", "omegaconf", "transformers"]
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ckptkit import torch_private
 from ckptkit.errors import StateMismatchError
-from ckptkit.state import instances, loaders, rng, values
+from ckptkit.state import instances, loaders, rng, torch_private, values
 from ckptkit.state.decode import Decoder
+from ckptkit.state.devices.memory import has_plain_storage
+from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.state.instances import SavedInstance
 from ckptkit.state.objects import describe, plan_object
 from ckptkit.state.optimizers import is_optimizer_state
@@ -36,8 +37,6 @@ from ckptkit.state.walk import (
     show,
     without_proxy,
 )
-from ckptkit.tensors.memory import has_plain_storage
-from ckptkit.tensors.sharded import is_dtensor
 
 
 def match(

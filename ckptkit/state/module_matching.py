@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ckptkit import torch_private
-from ckptkit.state import hooks, quantized
+from ckptkit.state import hooks, quantized, torch_private
+from ckptkit.state.devices import accelerator
+from ckptkit.state.devices.memory import has_plain_storage
+from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.state.modules import address_of
 from ckptkit.state.placement import Placer
 from ckptkit.state.plan import Plan, Stage
+from ckptkit.state.torch_private import EXTRA_STATE, METADATA
 from ckptkit.state.walk import Path
 from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
-from ckptkit.tensors import accelerator
-from ckptkit.tensors.memory import has_plain_storage
-from ckptkit.tensors.sharded import is_dtensor
-from ckptkit.torch_private import EXTRA_STATE, METADATA
 
 
 def plan_module(

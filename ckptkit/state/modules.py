@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
-from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError, abbreviate
-from ckptkit.formats.tree import Node
-from ckptkit.state import quantized
+from ckptkit.run.formats.tree import Node
+from ckptkit.state import quantized, torch_private
+from ckptkit.state.devices.memory import has_plain_storage
 from ckptkit.state.encode import Encoder
 from ckptkit.state.table import Freezing, Spread
+from ckptkit.state.torch_private import EXTRA_STATE, METADATA
 from ckptkit.state.walk import Path, check_sharing, show
 from ckptkit.state.wrappers import Unwrapped
-from ckptkit.tensors.memory import has_plain_storage
-from ckptkit.torch_private import EXTRA_STATE, METADATA
 
 # torch's, timm's and ema-pytorch's averaging wrappers, and the child in which they keep the model.
 AVERAGING_CLASS = re.compile("EMA|Ema(?![a-z])")

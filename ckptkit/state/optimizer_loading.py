@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ckptkit import torch_private
-from ckptkit.state import parallelism
+from ckptkit.state import parallelism, torch_private
+from ckptkit.state.devices import accelerator
+from ckptkit.state.devices.accelerator import HOST
+from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.state.placement import Placer
 from ckptkit.state.walk import children
-from ckptkit.tensors import accelerator
-from ckptkit.tensors.accelerator import HOST
-from ckptkit.tensors.sharded import is_dtensor
 
 
 class _Positions(list[int]):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ckptkit.formats.tree import Node
+from ckptkit.run.formats.tree import Node
 from ckptkit.state import parallelism
 from ckptkit.state.encode import Encoder
 from ckptkit.state.parameter_names import ParameterNames

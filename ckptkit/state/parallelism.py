@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ckptkit import torch_private
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.libraries import is_instance
+from ckptkit.state import torch_private
+from ckptkit.state.devices.sharded import is_dtensor
+from ckptkit.state.libraries import is_instance
 from ckptkit.state.walk import Path, PerRank, leaves, show
-from ckptkit.tensors.sharded import is_dtensor
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 

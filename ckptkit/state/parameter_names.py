@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckptkit import torch_private
-from ckptkit.state import parallelism
+from ckptkit.state import parallelism, torch_private
+from ckptkit.state.devices.memory import has_plain_storage
+from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.state.walk import leaves
 from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
-from ckptkit.tensors.memory import has_plain_storage
-from ckptkit.tensors.sharded import is_dtensor
 
 
 class ParameterNames:

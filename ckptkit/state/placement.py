@@ -12,21 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ckptkit import torch_private
 from ckptkit.errors import CheckpointError
-from ckptkit.formats.shards import Box
-from ckptkit.state import instances
+from ckptkit.run.formats.shards import Box
+from ckptkit.state import instances, torch_private
 from ckptkit.state.decode import Decoder, not_allowed
+from ckptkit.state.devices import accelerator
+from ckptkit.state.devices.accelerator import HOST
+from ckptkit.state.devices.memory import DTYPE_NAMES, Request, allocate, has_plain_storage
+from ckptkit.state.devices.sharded import from_local, is_dtensor, local_box
 from ckptkit.state.instances import SavedInstance
 from ckptkit.state.packing import PackedList
 from ckptkit.state.plan import Plan
 from ckptkit.state.rng import accelerator_in_use
 from ckptkit.state.walk import NAMESPACES, branches, children, leaves, show
-from ckptkit.tensors import accelerator
-from ckptkit.tensors.accelerator import HOST
-from ckptkit.tensors.memory import DTYPE_NAMES, allocate, has_plain_storage
-from ckptkit.tensors.read import Request
-from ckptkit.tensors.sharded import from_local, is_dtensor, local_box
 
 
 class Placer:

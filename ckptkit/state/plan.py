@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptkit.errors import StateMismatchError, abbreviate
+from ckptkit.state.devices.memory import Request
 from ckptkit.state.walk import Path, show
-from ckptkit.tensors.read import Request
 
 
 class Stage(IntEnum):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ckptkit.libraries import is_instance
+from ckptkit.state.libraries import is_instance
 from ckptkit.state.wrappers import Unwrapped
 
 LIBRARY = "bitsandbytes"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ckptkit import torch_private
+from ckptkit.state import torch_private
 
 GENERATOR_KINDS: dict[type, str] = {
     torch.Generator: "torch",

@@ -9,16 +9,15 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ckptkit import torch_private
-from ckptkit.formats.tree import Node
-from ckptkit.state import gradients
+from ckptkit.run.formats.tree import Node
+from ckptkit.state import gradients, torch_private
+from ckptkit.state.devices import accelerator
+from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.state.encode import Encoder
 from ckptkit.state.placement import Placer
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.table import Spread
 from ckptkit.state.walk import Path, SavedObject, show
-from ckptkit.tensors import accelerator
-from ckptkit.tensors.sharded import is_dtensor
 
 _ZEROS = "zeros"
 """Stands for a gradient that was zeroed in place. An optimizer steps with that, and not with None."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ckptkit import torch_private
-from ckptkit.formats.safetensors import METADATA_KEY
-from ckptkit.formats.shards import Box
+from ckptkit.run.formats.safetensors import METADATA_KEY
+from ckptkit.run.formats.shards import Box
+from ckptkit.state import torch_private
 from ckptkit.state.walk import Path
 
 

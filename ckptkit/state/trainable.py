@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from ckptkit.formats.shards import Box
+from ckptkit.run.formats.shards import Box
 from ckptkit.state.capture import capture
+from ckptkit.state.devices import fingerprints
 from ckptkit.state.table import Freezing
 from ckptkit.state.walk import Marker, Path, unmarked
-from ckptkit.tensors import fingerprints
 
 
 class Trainable(Marker):

@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.formats.tree import MAX_DEPTH, MAX_SIZE
-from ckptkit.libraries import loaded_class
+from ckptkit.run.formats.tree import MAX_DEPTH, MAX_SIZE
 from ckptkit.state import instances
 from ckptkit.state.instances import SavedInstance
+from ckptkit.state.libraries import loaded_class
 
 Path = tuple[Any, ...]
 

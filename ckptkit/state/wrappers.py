@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ckptkit import torch_private
-from ckptkit.libraries import loaded_class
-from ckptkit.torch_private import child_modules, own_parameters
+from ckptkit.state import torch_private
+from ckptkit.state.libraries import loaded_class
+from ckptkit.state.torch_private import child_modules, own_parameters
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ from urllib.parse import quote
 import fsspec
 
 from ckptkit.errors import logger
-from ckptkit.locks import ForkSafeLock
 from ckptkit.storage.base import BLOCK_SIZE, Entry, Lock, Reader, Storage, Writer, read_bytes
 from ckptkit.storage.credentials import WEB_SCHEMES, Url
 from ckptkit.storage.retries import Retrier, is_transient
 from ckptkit.storage.temporary import temporary_name
+from ckptkit.storage.thread_locks import ForkSafeLock
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
-from ckptkit.locks import ForkSafeLock
+from ckptkit.storage.thread_locks import ForkSafeLock
 
 if sys.platform == "win32":
     from ckptkit.storage import windows

@@ -7,20 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ckptkit.audit import own_tree
-from ckptkit.catalog.contents import Contents
+from ckptkit.engine.restoring.frozen import open_source
+from ckptkit.engine.restoring.protocol import Prepared
 from ckptkit.errors import NoCheckpointError, UnsupportedStateError, abbreviate, warn
-from ckptkit.foreign.tree import LazyTensor, is_tensor, tensors_in
-from ckptkit.foreign.weights import SavedWeights, is_extra_state
-from ckptkit.formats.tree import Node, tensor_nodes
-from ckptkit.progress import Meter
-from ckptkit.restore.frozen import open_source
-from ckptkit.restore.protocol import Prepared
+from ckptkit.readers import own_tree
+from ckptkit.readers.tools.lazy_tree import LazyTensor, is_tensor, tensors_in
+from ckptkit.readers.tools.saved_weights import SavedWeights, is_extra_state
+from ckptkit.run.contents import Contents
+from ckptkit.run.formats.tree import Node, tensor_nodes
 from ckptkit.state.decode import Decoder
+from ckptkit.state.devices.deferred import Deferrer
+from ckptkit.state.devices.lazy import read_tensor
 from ckptkit.state.wrappers import without_wrapper_names
-from ckptkit.tensors.deferred import Deferrer
-from ckptkit.tensors.foreign_values import NeedsCodeError, ValueBuilder
-from ckptkit.tensors.lazy import read_tensor
+from ckptkit.storage.progress import Meter
+from ckptkit.weights.value_builder import NeedsCodeError, ValueBuilder
 from ckptkit.weights.warm_start import Loaded, WarmStart
 
 ReadTensors = Callable[[list[Any]], list[Tensor]]

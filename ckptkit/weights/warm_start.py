@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from ckptkit.errors import StateMismatchError, abbreviate
 from ckptkit.state.decode import Decoder
+from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.state.match import match
 from ckptkit.state.modules import about_module
 from ckptkit.state.plan import Plan
 from ckptkit.state.walk import Marker, is_stateful, without_proxy
 from ckptkit.state.wrappers import Unwrapped, without_average, without_wrapper_names
-from ckptkit.tensors.sharded import is_dtensor
-from ckptkit.weights.adapters import has_adapter, live_keys_of_adapter
+from ckptkit.weights.peft_keys import has_adapter, live_keys_of_adapter
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import ckptkit
-from ckptkit.formats import checksums, manifest, tree
+from ckptkit.run.formats import checksums, manifest, tree
 from ckptkit.state import rng
 from ckptkit.storage.local import LocalStorage
 from tests import foreign_files

@@ -18,7 +18,7 @@ from tests.support import ROOT, marked
 AFTER_A_KILL = "a new writer after one that was killed"
 # Syncs that the simulator cannot show: another machine's, of a file that the caller opened, and before an rmtree.
 OUT_OF_REACH = [
-    ("ckptkit/saving/files.py", "sync_dir"),
+    ("ckptkit/engine/saving/files.py", "sync_dir"),
     ("ckptkit/ranks/copy_team.py", "sync_dir"),
     ("ckptkit/dropin.py", "system.fsync"),
     ("ckptkit/integrations/transformers.py", "sync_dir"),

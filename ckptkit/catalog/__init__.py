@@ -1,1 +1,0 @@
-"""A run directory: what is in it and in what order, how a checkpoint joins it and leaves it."""

@@ -1,1 +1,0 @@
-"""Comparing two checkpoints of any kind, a few tensors at a time."""

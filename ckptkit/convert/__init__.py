@@ -1,1 +1,0 @@
-"""Turning one kind of checkpoint into another: `ckptkit export` and `ckptkit import`."""

@@ -1,0 +1,1 @@
+"""Data loaders that resume at the next batch."""

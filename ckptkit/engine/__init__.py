@@ -1,0 +1,1 @@
+"""Saving and restoring a state, on every rank."""

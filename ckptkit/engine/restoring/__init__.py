@@ -1,0 +1,1 @@
+"""A restore, from top to bottom in `restorer.py`."""

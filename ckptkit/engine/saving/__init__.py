@@ -1,0 +1,1 @@
+"""A save, from top to bottom in `protocol.py`."""

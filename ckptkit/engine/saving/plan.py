@@ -1,0 +1,270 @@
+"""Who writes what. Each rank outlines its state, and rank 0 turns the outlines into assignments.
+
+The size of neither message depends on the number of ranks.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ckptkit.engine.saving import replicas
+from ckptkit.errors import UnsupportedStateError, abbreviate
+from ckptkit.ranks import Collective, message
+from ckptkit.run import names
+from ckptkit.run.formats import bounded_json
+from ckptkit.run.formats.manifest import Role
+from ckptkit.run.formats.safetensors import ITEM_SIZES
+from ckptkit.run.formats.shards import Box, ShardGroup, tiles
+from ckptkit.state.capture import Captured
+from ckptkit.state.devices import fingerprints
+from ckptkit.state.devices.memory import DTYPE_NAMES
+from ckptkit.state.table import Spread, TensorEntry
+from ckptkit.state.walk import show
+
+MAX_FILE_SIZE = 32 << 30
+"""Well within the 10,000 blocks that an object store allows an upload."""
+SMALLEST_SHARE = 256 << 20
+"""Replicated tensors are not spread more thinly than this."""
+
+_BYTES_PER_TENSOR, _BYTES_PER_RANK = 256, 64 << 10
+
+
+@message
+@dataclass
+class Outline:
+    """What one rank holds."""
+
+    shards: list[list[Any]]
+    """For tensors that are cut alike: their role, dtype and whole shape, this rank's box, and their names."""
+    per_rank: dict[str, int]
+    """The bytes of each tensor that belongs to this rank alone."""
+    partitions: dict[str, list[Any]]
+    """For each ZeRO optimizer: this rank's part of the tree, and whether it holds each parameter's state."""
+    saves_parameters: bool | None = None
+    entries: dict[str, str] = field(default_factory=dict)
+    """A digest of each entry's tree."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """For each plain tensor, SPREAD:BYTES:DIGEST. Rank 0 holds one for every tensor of every rank, and its garbage
+    collector would visit a list. A replicated tensor's digest is only of its dtype and shape: see `replicas`."""
+    on_accelerators: list[str] = field(default_factory=list)
+    """The replicated tensors whose checksums can be made on their device."""
+
+
+@message
+@dataclass
+class Assignment:
+    """What one rank writes."""
+
+    shared: dict[str, tuple[Role, list[str]]] = field(default_factory=dict)
+    """By file name, the role and the tensors that this rank writes for all."""
+    own: list[str] = field(default_factory=list)
+    """The shards, and the tensors of its own, that go into this rank's files."""
+    entries: list[str] = field(default_factory=list)
+    """The entries whose trees differ from rank 0's."""
+    absent: list[str] = field(default_factory=list)
+    """The entries that rank 0 has and this rank lacks."""
+    conflicting: list[str] = field(default_factory=list)
+    """The parameters that rank 0 lacks, and that another rank has with another shape or dtype."""
+    compared_by_host: list[str] = field(default_factory=list)
+    """The replicated tensors that this rank has on an accelerator, and another has not."""
+    partitions: dict[str, list[Any]] = field(default_factory=dict)
+    weight_map: dict[str, str] = field(default_factory=dict)
+    """For rank 0, if the weights take several files: the file of each."""
+    ranks_on_host: int = 1
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [*(name for _, members in self.shared.values() for name in members), *self.own]
+
+
+class WritePlan(NamedTuple):
+    assignments: list[Assignment]
+    shards: tuple[ShardGroup, ...]
+    size: int
+    """An estimate, in bytes."""
+
+
+def role_of(listed: TensorEntry) -> Role:
+    return "weights" if listed.in_weights else "state"
+
+
+def outline(captured: Captured, *, alone: bool) -> Outline:
+    """What this rank holds, for the planner."""
+    by_spread: dict[Spread, dict[str, Any]] = {spread: {} for spread in Spread}
+    layouts: dict[Any, list[str]] = {}
+    for name, listed in captured.tensors.items():
+        by_spread[listed.spread][name] = listed.tensor
+        if listed.shard_of:
+            layouts.setdefault((role_of(listed), DTYPE_NAMES[listed.tensor.dtype], *listed.shard_of), []).append(name)
+    result = Outline(
+        shards=[[*layout, members] for layout, members in layouts.items()],
+        per_rank={name: tensor.nbytes for name, tensor in by_spread[Spread.PER_RANK].items()},
+        partitions={key: [each.pairs, each.held_here] for key, each in captured.partitions.items()},
+        saves_parameters=captured.saves_parameters,
+    )
+    if not alone:
+        result.entries = {
+            name: xxhash.xxh3_128_hexdigest(bounded_json.dump(node)) for name, node in captured.entries.items()
+        }
+        result.on_accelerators = replicas.on_accelerators(captured, by_spread[Spread.REPLICATED])
+        digests = {name: fingerprints.with_shape(tensor) for name, tensor in by_spread[Spread.REPLICATED].items()}
+        digests |= fingerprints.complete(by_spread[Spread.UNKNOWN] | by_spread[Spread.BUFFER])
+        for name, digest in digests.items():
+            listed = captured.tensors[name]
+            result.fingerprints[name] = f"{listed.spread.value}:{listed.tensor.nbytes}:{digest}"
+    return result
+
+
+def _spread_and_size(fingerprint: str) -> tuple[Spread, int]:
+    spread, size, _ = fingerprint.split(":", 2)
+    return Spread(int(spread)), int(size)
+
+
+def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> WritePlan:
+    """Give every tensor a writer. `captured` is rank 0's."""
+    if {each.saves_parameters for each in outlines} - {None} == {False}:
+        raise UnsupportedStateError(
+            f"{show((captured.weights_entry,))} has parameters, and its state_dict() gives no element of them. Under "
+            "ZeRO-3, gather them first; to leave out frozen ones, use ckptkit.Trainable(model)."
+        )
+    first = outlines[0]
+    assignments = [Assignment() for _ in outlines]
+    size = len(outlines) * _BYTES_PER_RANK
+    movable, first_seen = set(first.fingerprints), dict(first.fingerprints)
+    differing: dict[str, list[int]] = {}
+    for rank, theirs in enumerate(outlines[1:], 1):
+        own, assignment = dict(theirs.per_rank), assignments[rank]
+        if theirs.fingerprints != first.fingerprints:
+            movable = {name for name in movable if theirs.fingerprints.get(name) == first.fingerprints[name]}
+            for name, fingerprint in theirs.fingerprints.items():
+                if fingerprint == first.fingerprints.get(name):
+                    continue
+                spread, own[name] = _spread_and_size(fingerprint)
+                earlier = first_seen.setdefault(name, fingerprint)
+                if earlier != fingerprint and spread is _spread_and_size(earlier)[0] is Spread.REPLICATED:
+                    if name in first.fingerprints:
+                        differing.setdefault(name, []).append(call.members[rank])
+                    assignment.conflicting.append(name)
+        size += sum(own.values())
+        assignment.own = list(own)
+        assignment.entries = [name for name, digest in theirs.entries.items() if digest != first.entries.get(name)]
+        assignment.absent = [name for name in first.entries if name not in theirs.entries]
+    replicas.refuse_differing(differing)
+    if any(each.on_accelerators != first.on_accelerators for each in outlines):
+        elsewhere = {name for each in outlines for name in each.fingerprints.keys() - each.on_accelerators}
+        for assignment, theirs in zip(assignments, outlines, strict=True):
+            assignment.compared_by_host = [name for name in theirs.on_accelerators if name in elsewhere]
+
+    shards = _assign_shards(captured, outlines, assignments)
+    sharded = {name for group in shards for name in group.names}
+    whole = {name: listed for name, listed in captured.tensors.items() if name not in sharded}
+    if clashing := sharded.intersection(name for each in outlines for name in (*each.fingerprints, *each.per_rank)):
+        raise UnsupportedStateError(f"{abbreviate(sorted(clashing), 3)} are sharded on some ranks and plain on others")
+    variant = captured.weights_variant or ("replicated" if any(group.role == "weights" for group in shards) else None)
+    _assign_whole(captured, whole, movable, assignments, variant)
+    partitions = _merge_partitions(outlines)
+    for rank, assignment in enumerate(assignments):
+        assignment.partitions = partitions if rank == 0 or assignment.entries else {}
+    size += sum(listed.tensor.nbytes + _BYTES_PER_TENSOR for listed in whole.values())
+    size += sum(group.size for group in shards)
+    return WritePlan(assignments, shards, size)
+
+
+def _assign_shards(
+    captured: Captured, outlines: list[Outline], assignments: list[Assignment]
+) -> tuple[ShardGroup, ...]:
+    """Check that the shards cover each tensor, and pick one writer for a box that several ranks hold."""
+    numbers: dict[Any, int] = {}
+    holders: dict[str, list[int]] = {}
+    for rank, theirs in enumerate(outlines):
+        for role, dtype, shape, box, members in theirs.shards:
+            holding = (rank, (role, dtype, tuple(shape)), box and Box(*map(tuple, box)))
+            number = numbers.setdefault(holding, len(numbers))
+            for name in members:
+                holders.setdefault(name, []).append(number)
+    cut_alike: dict[tuple[int, ...], list[str]] = {}
+    for name, held in holders.items():
+        cut_alike.setdefault(tuple(held), []).append(name)
+
+    holdings, loads, groups = list(numbers), Counter[int](), []
+    for held_by, members in cut_alike.items():
+        wholes = {holdings[number][1] for number in held_by}
+        role, dtype, shape = min(wholes)
+        ranks_by_box: dict[Box, list[int]] = {}
+        for rank, _, box in map(holdings.__getitem__, held_by):
+            if box:
+                ranks_by_box.setdefault(box, []).append(rank)
+        if len(wholes) > 1 or not tiles(ranks_by_box, shape):
+            raise UnsupportedStateError(
+                f"the ranks' shards of {abbreviate(members, 3)} do not add up to one tensor. Every rank that holds "
+                "a part must be in the manager's group, and have it in its state under the same name."
+            )
+        if 0 in ranks_by_box.get(Box.whole(shape), ()):
+            continue  # rank 0 has all of it, so it is stored like any plain tensor
+        parts = {}
+        for box, ranks in ranks_by_box.items():
+            writer = min(ranks, key=loads.__getitem__)
+            loads[writer] += math.prod(box.size) * ITEM_SIZES[dtype] * len(members)
+            assignments[writer].own += members
+            parts[writer] = box
+        groups.append(ShardGroup(role, dtype, shape, tuple(members), parts))
+    return tuple(groups)
+
+
+def _assign_whole(
+    captured: Captured,
+    whole: dict[str, TensorEntry],
+    movable: set[str],
+    assignments: list[Assignment],
+    variant: str | None,
+) -> None:
+    """Fill rank 0's share, then rank 1's, and so on, so that the weights stay in as few files as may be."""
+    share = max(SMALLEST_SHARE, sum(listed.tensor.nbytes for listed in whole.values()) / len(assignments))
+    rank = load = 0
+    roles: dict[Role, bool] = {"weights": captured.weights_entry is not None, "state": captured.is_full}
+    for role in filter(roles.__getitem__, roles):
+        by_rank: dict[int, list[list[str]]] = {0: [[]]}
+        last_file_size = Counter[int]()
+        if rank == 0:  # what only rank 0 can write is part of its share
+            load += sum(
+                each.tensor.nbytes for name, each in whole.items() if role_of(each) == role and name not in movable
+            )
+        for name, listed in whole.items():
+            if role_of(listed) != role:
+                continue
+            size, writer = listed.tensor.nbytes, 0
+            if name in movable:
+                if load and load + size / 2 > share and rank + 1 < len(assignments):
+                    rank, load = rank + 1, 0
+                writer, load = rank, load + size
+            groups = by_rank.setdefault(writer, [[]])
+            if groups[-1] and last_file_size[writer] + size > MAX_FILE_SIZE:
+                groups.append([])
+                last_file_size[writer] = 0
+            groups[-1].append(name)
+            last_file_size[writer] += size
+        files = [(writer, group) for writer, groups in by_rank.items() for group in groups]
+        weight_map: dict[str, str] = {}
+        for index, (writer, group) in enumerate(files):
+            file = names.tensor_file(role, index, len(files), variant=variant if role == "weights" else None)
+            assignments[writer].shared[file] = role, group
+            weight_map |= dict.fromkeys(group, file)
+        if role == "weights" and len(files) > 1 and not variant:
+            assignments[0].weight_map = weight_map
+
+
+def _merge_partitions(outlines: list[Outline]) -> dict[str, list[Any]]:
+    pairs: dict[str, dict[int, Any]] = {}
+    covered: dict[str, list[bool]] = {}
+    for theirs in outlines:
+        for key, (own, held) in theirs.partitions.items():
+            pairs.setdefault(key, {}).update(own)
+            covered[key] = [one or other for one, other in zip(covered.get(key, held), held, strict=True)]
+    if partial := [key for key, held in covered.items() if not all(held)]:
+        raise UnsupportedStateError(
+            f"{abbreviate(partial)} keeps part of its state on ranks outside the manager's group"
+        )
+    return {key: [[index, merged[index]] for index in sorted(merged)] for key, merged in pairs.items()}

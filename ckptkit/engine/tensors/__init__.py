@@ -1,0 +1,1 @@
+"""Tensors to a file's blocks and back."""

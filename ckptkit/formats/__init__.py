@@ -1,1 +1,0 @@
-"""Parsers and writers for the bytes on disk. Each refuses bad input with `FormatError`."""

@@ -1,0 +1,145 @@
+"""Copying one checkpoint to another place: every block checked, and committed there like a save."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from ckptkit.errors import DamageError, warn
+from ckptkit.run import commit, extras, names, pins, repair, shared_copy
+from ckptkit.run.checked import copy_file
+from ckptkit.run.directory import Run
+from ckptkit.run.formats.manifest import FileRecord
+from ckptkit.run.names import Slot
+from ckptkit.run.records import (
+    Committed,
+    Record,
+    Status,
+    VanishedError,
+    inspect,
+    is_usable,
+    read_record,
+    unchanged_manifest,
+)
+from ckptkit.run.verification import check_files
+from ckptkit.storage import Storage
+from ckptkit.storage.progress import Meter
+
+CopyFiles = Callable[[Committed, list[FileRecord], Storage, str, Meter], None]
+
+
+def copy_files(source: Committed, files: Iterable[FileRecord], storage: Storage, directory: str, meter: Meter) -> None:
+    """Copy some of a checkpoint's files. Damage raises before the file that has it appears."""
+    for file in files:
+        copy_file(source, file, storage, extras.path_in(storage, directory, file.name), meter)
+
+
+def is_copy_of(there: Record | None, source: Committed, *, weights_only: bool = False) -> bool:
+    """Whether a checkpoint is a copy of `source` that has all that is wanted of it, and no known damage."""
+    if there is None or not is_usable(there) or there.manifest.checksum != source.manifest.checksum:
+        return False
+    return weights_only or len(there.files) >= len(source.files)
+
+
+def copy_checkpoint(
+    source: Committed,
+    run: Run,
+    meter: Meter,
+    *,
+    present: Committed | None = None,
+    weights_only: bool = False,
+    pins_follow: bool = False,
+    copy: CopyFiles = copy_files,
+) -> tuple[Slot, int]:
+    """Copy what `run` lacks of a checkpoint and of its frozen tensors. Returns the copy's slot and the bytes copied.
+
+    It needs no lock. It raises DamageError for damage in the source, and VanishedError if that was pruned meanwhile.
+    present: the copy that `run` is known to have, under whichever name.
+    pins_follow: whether a pin goes along as one that follows the source's.
+    """
+    size = 0
+    if (frozen := shared_copy.find(source)) is not None:
+        try:
+            size = copy_shared(frozen, run, meter, copy)
+        except (DamageError, VanishedError) as error:  # a resume onto the same base does not need it
+            if inspect(source.storage, source.path).has_place:
+                warn(f"{source.path} is copied without its frozen tensors: {error}")
+    slot = (present and present.slot) or source.slot or source.own_slot
+    # Another line of the run may have taken the name.
+    while (there := run.inspect(slot)).has_place and not repair.may_be_copy_of(there, source, meter):
+        slot = Slot(slot.round + 1, slot.step)
+    is_thinned = source.can_be_thinned and (weights_only or names.THINNED_NOTE in source.entries)
+    path, copied = read_record(source, lambda _: _copy(source, there, meter, is_thinned, pins_follow, copy))
+    return names.parse_slot(run.storage.split(path)[1]) or slot, size + copied
+
+
+def copy_shared(frozen: Record, run: Run, meter: Meter, copy: CopyFiles = copy_files) -> int:
+    """Copy a run's frozen tensors unless `run` has them, and return the bytes copied."""
+    there = inspect(run.storage, run.storage.join(run.path, frozen.storage.split(frozen.path)[1]))
+    if is_usable(there):
+        return 0
+    if not isinstance(frozen, Committed) or frozen.problems:
+        raise VanishedError(shared_copy.why_unusable(frozen))
+    if there.has_place and not repair.may_be_copy_of(there, frozen, meter):
+        read_record(frozen, lambda _: check_files(frozen, meter))  # a damaged copy gives way only to a good one
+        commit.delete(run.storage, there.path)
+        there = inspect(run.storage, there.path)
+    return read_record(frozen, lambda _: _copy(frozen, there, meter, False, False, copy))[1]
+
+
+def _copy(
+    source: Committed, there: Record, meter: Meter, is_thinned: bool, pins_follow: bool, copy: CopyFiles
+) -> tuple[str, int]:
+    storage = there.storage
+    if there.has_place:
+        size = 0 if is_usable(there) else repair.mend_both(there, source, meter)
+        if isinstance(there := inspect(storage, there.path), Committed) and there.status is Status.COMMITTED:
+            is_enough = is_copy_of(there, source, weights_only=is_thinned)
+            return there.path, size + (0 if is_enough else _make_whole(source, there, meter, copy))
+        raise there.error or VanishedError(f"{there.path} was pruned while it was being completed")
+    if source.problems:
+        raise DamageError(*source.problems)
+
+    files = source.manifest.files_of("weights") if is_thinned else source.files
+    notes = {names.THINNED_NOTE: b""} if is_thinned else {}
+    if names.PINNED_NOTE in source.entries:
+        notes[names.PINNED_NOTE] = pins.contents(following=pins_follow)
+    data = unchanged_manifest(source)
+    claim = commit.Claim(storage, there.path, is_alone=False, copy_of=source.manifest.checksum)
+    meter.expect(sum(file.size for file in files))
+    try:
+        claim.take()
+        copy(source, files, storage, claim.path, meter)
+        _copy_extras(source, storage, claim.path, meter)
+        for name in {names.THINNED_NOTE, names.PINNED_NOTE}.intersection(there.entries).difference(notes):
+            storage.remove(storage.join(claim.path, name))  # from a copy that did not finish
+        for name, contents in notes.items():
+            with suppress(FileExistsError):
+                storage.create_exclusive(storage.join(claim.path, name), contents)
+        claim.commit(data)
+    except BaseException:
+        claim.abandon()
+        raise
+    return claim.path, sum(file.size for file in (*files, *source.manifest.extras))
+
+
+def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyFiles) -> int:
+    """Give a weights-only copy the rest of its files. Until its note goes, they count for nothing."""
+    storage, files = thinned.storage, source.manifest.files_of("state")
+    meter.expect(sum(file.size for file in files))
+    copy(source, files, storage, thinned.path, meter)
+    # Without the note, files that a power cut took would look like damage.
+    storage.sync_dir(thinned.path)
+    storage.remove(storage.join(thinned.path, names.THINNED_NOTE))
+    # The copy is reported next, so the note must not come back.
+    storage.sync_dir(thinned.path)
+    return sum(file.size for file in files)
+
+
+def _copy_extras(source: Committed, storage: Storage, directory: str, meter: Meter) -> None:
+    with extras.writing(storage, directory, [file.name for file in source.manifest.extras]):
+        for file in source.manifest.extras:
+            try:
+                copy_file(source, file, storage, extras.path_in(storage, directory, file.name), meter)
+            except DamageError as damage:
+                if not inspect(source.storage, source.path).has_place:
+                    raise
+                warn(f"{source.path} is copied without a damaged one of its extras ({damage})")

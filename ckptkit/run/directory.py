@@ -1,0 +1,97 @@
+"""A run directory, and the checkpoints that lie in it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ckptkit.errors import NoCheckpointError
+from ckptkit.run import names
+from ckptkit.run.formats import manifest
+from ckptkit.run.names import Slot
+from ckptkit.run.records import Record, dangling_link, inspect
+from ckptkit.storage import Storage
+from ckptkit.storage.base import read_bytes
+from ckptkit.storage.parallel import for_each
+
+MAX_LISTINGS = 20
+
+
+@dataclass(frozen=True)
+class Run:
+    storage: Storage
+    path: str
+
+    def listing(self) -> list[str]:
+        """A directory that does not exist yet is an empty run."""
+        try:
+            return self.storage.names(self.path)
+        except FileNotFoundError:
+            self._refuse_dangling_link()
+            return []
+
+    def slots(self) -> list[Slot]:
+        return sorted(filter(None, map(names.parse_slot, self.listing())))
+
+    def path_of(self, slot: Slot) -> str:
+        return self.storage.join(self.path, slot.name)
+
+    def inspect(self, slot: Slot) -> Record:
+        return inspect(self.storage, self.path_of(slot))
+
+    def inspect_all(self, slots: list[Slot]) -> dict[Slot, Record]:
+        found: dict[Slot, Record] = {}
+        for_each(slots, lambda slot, _: found.update({slot: self.inspect(slot)}), 0, self.storage.requests_at_once)
+        return {slot: found[slot] for slot in slots}
+
+    def records(self) -> dict[Slot, Record]:
+        """By slot. If a writer replaced the last checkpoint under our feet, it lists again."""
+        records: dict[Slot, Record] = {}
+        for _ in range(MAX_LISTINGS):
+            earlier, records = records, self.inspect_all(self.slots())
+            if records == earlier or all(record.has_place for record in records.values()):
+                break
+        return records
+
+    def refuse_checkpoint_directory(self) -> None:
+        """Raise if this is one checkpoint's own directory, which would otherwise pass for an empty run."""
+        with suppress(FileNotFoundError):
+            if _has_checkpoint_files(self.storage, self.path, self.storage.names(self.path)):
+                raise NoCheckpointError(
+                    f"{self.path} is one checkpoint, not a run directory. Give the manager the directory above it, "
+                    "or a new one, and pass this path to restore(state, path)."
+                )
+
+    def _refuse_dangling_link(self) -> None:
+        path = self.path
+        while (parent := self.storage.split(path)[0]) != path:
+            if error := dangling_link(self.storage, path):
+                with suppress(FileNotFoundError):
+                    self.storage.stat(path)
+                    return
+                raise error
+            path = parent
+
+
+def is_checkpoint_directory(storage: Storage, path: str) -> bool:
+    """Tell one checkpoint, even a renamed or damaged one, from a run and from another tool's folder."""
+    listing = storage.names(path)
+    if names.parse_slot(storage.split(path)[1]) or names.MARKER in listing:
+        return not any(map(names.parse_slot, listing))
+    return _has_checkpoint_files(storage, path, listing)
+
+
+def _has_checkpoint_files(storage: Storage, path: str, listing: list[str]) -> bool:
+    if any(map(names.parse_slot, listing)):
+        return False
+    if {names.state_tree(0), names.tensor_file("state", 0, 1)} <= set(listing):
+        return True
+    if names.MANIFEST not in listing or storage.stat(storage.join(path, names.MANIFEST)).size is None:
+        return False  # opening a FIFO would hang
+    with storage.open(storage.join(path, names.MANIFEST)) as reader:  # other tools use that name too
+        return read_bytes(reader, 0, len(manifest.OPENING)) == manifest.OPENING
+
+
+def owning_checkpoint(storage: Storage, file: str) -> str | None:
+    """The checkpoint directory that this file is part of, and whose checksums it can be held to."""
+    directory, name = storage.split(storage.resolve(file))
+    is_ours = names.is_content(name) or name == names.MANIFEST
+    return directory if is_ours and is_checkpoint_directory(storage, directory) else None

@@ -1,0 +1,1 @@
+"""Parsers and writers of ckptkit's own files. They know bytes, and no place."""

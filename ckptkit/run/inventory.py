@@ -1,0 +1,115 @@
+"""What a process knows of one place. It remembers each checkpoint, so a save costs no more in a long run."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from ckptkit.run import names
+from ckptkit.run.directory import Run
+from ckptkit.run.names import Slot
+from ckptkit.run.records import Committed, Record, Status, is_usable
+from ckptkit.storage import Entry
+from ckptkit.storage.thread_locks import ForkSafeLock
+
+
+class Index:
+    """One place's checkpoints by id. Of two copies in that place, it has the one that is in better shape."""
+
+    def __init__(self, records: Mapping[Slot, Record]) -> None:
+        self.records = records
+        self.by_id: dict[str, Committed] = {}
+        self.file_counts: dict[str, int] = {}
+        """Of those that are usable. A thinned copy has fewer files."""
+        self.pinned: set[str] = set()
+        for record in records.values():
+            if isinstance(record, Committed):
+                key, count = record.id, len(record.files) if is_usable(record) else 0
+                if key not in self.by_id or count > self.file_counts.get(key, 0):
+                    self.by_id[key] = record
+                    if count:
+                        self.file_counts[key] = count
+                if names.PINNED_NOTE in record.entries:
+                    self.pinned.add(key)
+
+
+class Inventory:
+    """A place's folders, as last seen. It only reads. Its dicts are replaced and never changed, so threads share it."""
+
+    def __init__(self, run: Run) -> None:
+        self.records: Mapping[Slot, Record] = {}
+        """The checkpoints that were ever committed."""
+        self.leftovers: Mapping[Slot, Record] = {}
+        """The step folders that hold no checkpoint."""
+        self.other_names: list[str] = []
+        self._run, self._index = run, Index(self.records)
+        self._settled: set[str] = set()
+        """The folders that need no second look."""
+        self._unsettled: set[Slot] = set()
+        self._is_damaged: dict[str, bool] = {}
+        """By id, what a full read has found."""
+        self._changing = ForkSafeLock()
+
+    @property
+    def index(self) -> Index:
+        if (index := self._index).records is not (records := self.records):
+            index = self._index = Index(records)
+        return index
+
+    def read_all(self) -> None:
+        """Look at every folder afresh."""
+        found = self._run.records()
+        self._remember(found, gone={*self.records, *self.leftovers} - found.keys())
+
+    def refresh(self) -> None:
+        """List the directory, and look at the folders that have come, or that may have changed."""
+        listing, settled = set(self._run.listing()), self._settled
+        unsettled = {name: names.parse_slot(name) for name in listing - settled}
+        found = self._run.inspect_all(sorted(filter(None, unsettled.values())))
+        missing = filter(None, map(names.parse_slot, settled - listing))
+        self._remember(found, gone={*missing, *self._unsettled} - found.keys())
+        self.other_names = [name for name, slot in unsettled.items() if slot is None]
+
+    def look_at(self, slot: Slot) -> Record:
+        record = self._run.inspect(slot)
+        if not (record.entries or record.error):
+            self.forget(slot)
+        elif record.error or record != self.records.get(slot):  # whatever was derived from the records stays valid
+            self._remember({slot: record})
+        return self.records.get(slot, record)
+
+    def unreadable(self) -> list[Slot]:
+        records = self.records
+        return [slot for slot in self._unsettled if slot in records and records[slot].status is Status.UNREADABLE]
+
+    def forget(self, slot: Slot) -> None:
+        """Make the next `refresh` look at this folder afresh."""
+        self._remember({}, [slot])
+
+    def set_damaged(self, record: Committed, is_damaged: bool) -> None:
+        """Remember what a full read has found, since a `.damaged` note can't be left everywhere."""
+        self._is_damaged[record.id] = is_damaged
+        if record.slot is not None and (known := self.records.get(record.slot)) is not None:
+            self._remember({record.slot: known})
+        if not is_damaged:  # a note that comes later counts
+            del self._is_damaged[record.id]
+
+    def _remember(self, found: Mapping[Slot, Record], gone: Collection[Slot] = ()) -> None:
+        if not (found or gone):
+            return
+        with self._changing:
+            records, leftovers = dict(self.records), dict(self.leftovers)
+            settled, unsettled = set(self._settled), self._unsettled - {*found, *gone}
+            for slot in (*found, *gone):
+                records.pop(slot, None)
+                leftovers.pop(slot, None)
+                settled.discard(slot.name)
+            for slot, record in found.items():
+                if isinstance(record, Committed) and record.id in self._is_damaged:
+                    entries = {name: each for name, each in record.entries.items() if name != names.DAMAGED_NOTE}
+                    entries |= {names.DAMAGED_NOTE: Entry(0)} if self._is_damaged[record.id] else {}
+                    record = replace(record, entries=entries)
+                (records if record.has_place else leftovers)[slot] = record
+                if record.status is Status.COMMITTED:
+                    settled.add(slot.name)
+                else:  # it may yet be finished, mended or readable
+                    unsettled.add(slot)
+            self.records, self.leftovers, self._settled, self._unsettled = records, leftovers, settled, unsettled

@@ -1,0 +1,212 @@
+"""The one order of a run's checkpoints, in whichever places they lie, and the one policy for falling back along it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from enum import Enum
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+from ckptkit.run import abandonment, names
+from ckptkit.run.abandonment import Abandoned, LostRound, has_seen
+from ckptkit.run.directory import Run
+from ckptkit.run.names import Slot
+from ckptkit.run.notes import RunNotes, read_notes
+from ckptkit.run.records import Checkpoint, Committed, Record, Status, is_usable
+from ckptkit.run.rules import Best, best_of
+
+T = TypeVar("T")
+
+
+class Standing(Enum):
+    """What a checkpoint is worth to a resume."""
+
+    GOOD = "good"
+    HAS_NAN = "has NaN"
+    WEIGHTS_ONLY = "weights only"
+    DAMAGED = "damaged"
+    UNREADABLE = "unreadable"
+
+
+def standing_of(checkpoint: Checkpoint | None) -> Standing:
+    """What a checkpoint is worth to a resume. The argument is None for a damaged one."""
+    if checkpoint is None:
+        return Standing.DAMAGED
+    if checkpoint.weights_only:
+        return Standing.WEIGHTS_ONLY
+    return Standing.HAS_NAN if checkpoint.has_nan else Standing.GOOD
+
+
+def is_good(checkpoint: Checkpoint | None) -> bool:
+    return standing_of(checkpoint) is Standing.GOOD
+
+
+def fallback_order(preferred_first: Iterable[T], standing: Callable[[T], Standing]) -> Iterator[T]:
+    """The checkpoints that a resume tries, in turn: the good ones, and then those with NaN.
+
+    An unreadable checkpoint is the last, and its caller must raise: an older one would hide the cause.
+    """
+    with_nan = []
+    for item in preferred_first:
+        worth = standing(item)
+        if worth in (Standing.GOOD, Standing.UNREADABLE):
+            yield item
+        if worth is Standing.UNREADABLE:
+            return
+        if worth is Standing.HAS_NAN:
+            with_nan.append(item)
+    yield from with_nan
+
+
+class Listing(NamedTuple):
+    """What one look at one place found."""
+
+    records: Mapping[Slot, Record]
+    """Those that were ever committed."""
+    notes: RunNotes | None = None
+
+
+class Order:
+    """A run's checkpoints, the preferred first: a pure function of its places' listings, of which the nearest is first.
+
+    What was abandoned comes last. Of the rest the furthest step wins, and of equals the later written.
+    """
+
+    def __init__(self, listings: Sequence[Listing]) -> None:
+        self.copies: dict[str, list[Committed]] = {}
+        """By id, the copies of each checkpoint, the nearest first."""
+        unread: list[tuple[Record, Listing]] = []
+        for listing in listings:
+            for record in listing.records.values():
+                if isinstance(record, Committed):
+                    self.copies.setdefault(record.id, []).append(record)
+                else:
+                    unread.append((record, listing))
+        committed = [each[0] for each in self.copies.values()]
+        lost = list(filter(None, map(_lost_round, listings))) if unread else []
+        self.latest_first = sorted(committed, key=attrgetter("clock"), reverse=True)
+        self.heads = abandonment.heads_of(self.latest_first)
+        lineages = filter(None, (head.manifest.lineage for head in self.heads))
+        self.history = abandonment.merged([*(each.history for each in lineages), *(each.history for each in lost)])
+        self.abandoned_by_name = abandonment.abandoned_by_name(committed, self.heads, lost)
+        self.abandoned = abandonment.find_abandoned(committed, self.history, self.abandoned_by_name)
+        self.committed = self._in_order(committed)
+        """The nearest copy of each checkpoint whose manifest could be read."""
+        self._unread, self.listings = unread, listings
+
+    @classmethod
+    def of(cls, run: Run, records: Mapping[Slot, Record] | None = None) -> "Order":
+        """The order in one directory by itself."""
+        placed = {
+            slot: each for slot, each in (run.records() if records is None else records).items() if each.has_place
+        }
+        needs_notes = not all(isinstance(each, Committed) for each in placed.values())
+        return cls([Listing(placed, read_notes(run) if needs_notes else None)])
+
+    def __iter__(self) -> Iterator[Record]:
+        """Each checkpoint once, with its other copy as its twin; and those without a readable manifest."""
+        ranked: list[tuple[tuple[bool, float, float], Record]] = [(self._rank(each), each) for each in self.committed]
+        ranked += ((self._rank_by_name(record, listing), record) for record, listing in self._unread)
+        for _, record in sorted(ranked, key=lambda pair: pair[0], reverse=True):
+            yield self.united(record) if isinstance(record, Committed) else record
+
+    @property
+    def highest_round(self) -> int:
+        return max((slot.round for listing in self.listings for slot in listing.records), default=0)
+
+    def including(self, record: Committed) -> "Order":
+        """The order if a checkpoint that lies outside the run's places were among them."""
+        return Order([*self.listings, Listing({record.own_slot: record})])
+
+    def in_place(self, records: Mapping[Slot, Record]) -> list[Committed]:
+        """The checkpoints of one place that have a readable manifest, in the run's order."""
+        if len(self.listings) == 1 and records is self.listings[0].records and len(records) == len(self.committed):
+            return self.committed
+        committed = [each for each in records.values() if isinstance(each, Committed) and each.id in self.copies]
+        return self._in_order(sorted(committed, key=attrgetter("slot"), reverse=True))
+
+    def united(self, record: Committed) -> Committed:
+        """The copy to read first, with another as its twin. A missing or cut file is damage only if both lack it."""
+        first, *others = sorted(self.copies[record.id], key=lambda each: len(each.files), reverse=True)
+        return as_twins(first, others[0]) if others else first
+
+    def best(self, rule: Best) -> list[Committed]:
+        """The winners by a rule, the best first."""
+        usable = {each.id: each for each in map(self.united, self.committed) if is_usable(each)}
+        return [usable[key] for key in best_of({key: each.checkpoint for key, each in usable.items()}, rule)]
+
+    def recorded_rules(self) -> list[Best]:
+        """The Best rules of the run's latest writer that had any."""
+        latest = max((each for each in self.committed if each.manifest.best), key=lambda each: each.clock, default=None)
+        recorded: Any = latest.manifest.best if latest else ()
+        return [Best(metric, mode) for metric, mode in recorded]
+
+    def oldest_first(self) -> list[Record]:
+        """For people: by round and step, except that the first in the order comes last."""
+        records = list(self)
+        newest = next((each for each in records if isinstance(each, Committed)), None)
+        records.sort(key=lambda each: (each.own_slot, each.clock) if isinstance(each, Committed) else (each.slot, 0))
+        return sorted(records, key=lambda each: each is newest) if len(self.heads) > 1 else records
+
+    def losers(self, winner: Committed) -> list[Committed]:
+        """The good checkpoints that a resume from `winner` leaves behind on other lines."""
+        if len(self.heads) < 2:
+            return []
+        living = (each for each in self.committed if each.id not in self.abandoned and is_good_record(each))
+        return [each for each in living if not has_seen(winner, each) and not has_seen(each, winner)]
+
+    def witnesses(self) -> set[str]:
+        """The ids of the checkpoints without which a roll-back would be forgotten, and so undone."""
+        found = set()
+        for head in self.heads:
+            lineage = head.manifest.lineage
+            knows_last = lineage is not None and 0 < lineage.history.last_roll_back == self.history.last_roll_back
+            if knows_last or (self.abandoned_by_name and head.own_slot.round):
+                found.add(head.id)
+        return found
+
+    def is_rolled_back(self, record: Committed) -> bool:
+        return self.abandoned.get(record.id) is Abandoned.ROLLED_BACK
+
+    def _in_order(self, records: list[Committed]) -> list[Committed]:
+        return sorted(records, key=self._rank if self.abandoned else attrgetter("progress"), reverse=True)
+
+    def _rank(self, record: Committed) -> tuple[bool, float, float]:
+        return record.id not in self.abandoned, record.manifest.step, record.clock
+
+    def _rank_by_name(self, record: Record, listing: Listing) -> tuple[bool, float, float]:
+        """Without a manifest only the name can tell, and it errs on the side of being heard of."""
+        assert record.slot is not None
+        number, step = record.slot
+        neighbours = [each.own_slot for each in listing.records.values() if isinstance(each, Committed)]
+        if any(each.round > number and each.step <= step for each in neighbours):
+            return False, step, 0
+        if not self.committed or number > self.committed[0].own_slot.round:  # it may hold a roll-back
+            return True, math.inf, number
+        return True, step, 0
+
+
+def is_good_record(record: Record) -> bool:
+    return is_usable(record) and is_good(record.checkpoint)
+
+
+def as_twins(first: Committed, second: Committed) -> Committed:
+    faulty_there = {problem.file for problem in second.problems}
+    shared = {file.name for file in second.files}
+    problems = tuple(each for each in first.problems if each.file in faulty_there or each.file not in shared)
+    entries = dict(first.entries)
+    if names.DAMAGED_NOTE not in second.entries and len(second.files) == len(first.files):
+        entries.pop(names.DAMAGED_NOTE, None)
+    if names.PINNED_NOTE in second.entries:
+        entries[names.PINNED_NOTE] = second.entries[names.PINNED_NOTE]
+    status = Status.DAMAGED if problems else Status.COMMITTED
+    return replace(first, twin=second, entries=entries, problems=problems, status=status)
+
+
+def _lost_round(listing: Listing) -> LostRound | None:
+    newest, notes = max(listing.records, default=None), listing.notes
+    committed = (slot for slot, each in listing.records.items() if isinstance(each, Committed))
+    if newest is None or any(slot.round == newest.round for slot in committed):
+        return None
+    known = notes if notes is not None and notes.round == newest.round else RunNotes()
+    return LostRound(newest, known.history, known.round_changes)

@@ -1,0 +1,169 @@
+"""The one pruner: what a place's rules give up, what stays in spite of them, and the removal of the rest."""
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from enum import Enum
+from typing import Literal
+
+from ckptkit.errors import logger, warn
+from ckptkit.run import commit, names, pins, retention, shared_copy
+from ckptkit.run.formats.frozen import COPY_NAME
+from ckptkit.run.names import Slot
+from ckptkit.run.order import Order, is_good, is_good_record
+from ckptkit.run.place import NEWEST_TO_RECHECK, Place, warning_on_failure
+from ckptkit.run.records import Checkpoint, Committed, DanglingLinkError, Record, inspect, is_usable
+from ckptkit.run.retention import Removal
+from ckptkit.run.rules import Best, best_of
+from ckptkit.storage.progress import Meter
+
+
+class Hold(Enum):
+    """Why a checkpoint stays although the rules give it up."""
+
+    WAY_BACK = "it is the newest, or the way back"
+    HISTORY = "rules that nobody recorded have kept it"
+    FINITE = "it is the last from before a parameter gained an infinity"
+    WITNESS = "it alone records a roll-back"
+    FURTHEST = "it is the furthest good checkpoint"
+    ROLLED_BACK = "it is the furthest good checkpoint, and a roll-back abandoned it; --abandoned deletes it"
+    AWAITED = "the mirror has yet to get it"
+    UPLOADED = "this mount may not have uploaded the later ones yet"
+
+
+GIVING_WAY = (Hold.UPLOADED, Hold.AWAITED, Hold.ROLLED_BACK)
+"""The holds that end when a save is short of room, in turn."""
+
+
+class Plan:
+    """What would go from a place now, and what is held.
+
+    awaited: gives the ids that another place has yet to get. It is called only if the rules give something up.
+    """
+
+    def __init__(self, place: Place, order: Order, awaited: Callable[[], Container[str]] = tuple) -> None:
+        self.place, self.order = place, order
+        self.intact = {
+            each.slot: each for each in order.in_place(place.inventory.records) if each.slot and is_usable(each)
+        }
+        self.checkpoints: Mapping[Slot, Checkpoint] = {slot: each.checkpoint for slot, each in self.intact.items()}
+        self.abandoned = {slot for slot, each in self.intact.items() if each.id in order.abandoned}
+        self.given_up = retention.decide(self.checkpoints, place.rules, self.abandoned)
+        self.holds: dict[Slot, list[Hold]] = {}
+        for slot, hold in self._find_holds(awaited) if self.given_up else ():
+            self.holds.setdefault(slot, []).append(hold)
+
+    def removals(self, ended: Container[Hold] = ()) -> dict[Slot, Removal]:
+        return {
+            slot: removal
+            for slot, removal in self.given_up.items()
+            if all(hold in ended for hold in self.holds.get(slot, ()))
+        }
+
+    def load_bearing(self) -> set[Slot]:
+        """The checkpoints that justify a deletion."""
+        rules = [rule for rule in self.place.rules or () if isinstance(rule, Best)]
+        winners = [slot for rule in rules for slot in best_of(self.checkpoints, rule)]
+        anchor = self._anchor()
+        first = list(self.intact)[:NEWEST_TO_RECHECK]
+        return {
+            *first,
+            *winners,
+            *retention.furthest_good(self.checkpoints),
+            *([anchor.slot] if anchor and anchor.slot else []),
+        }
+
+    def _anchor(self) -> Committed | None:
+        anchor = self.place.anchor
+        now = self.intact.get(anchor.slot) if anchor and anchor.slot else None
+        return now if anchor and now and now.id == anchor.id and is_good(now.checkpoint) else None
+
+    def _find_holds(self, awaited: Callable[[], Container[str]]) -> Iterator[tuple[Slot, Hold]]:
+        anchor, protected, witnesses, waiting = self._anchor(), self.place.protected, self.order.witnesses(), awaited()
+        yield max(self.intact, key=lambda slot: self.intact[slot].clock), Hold.WAY_BACK
+        for slot in self.given_up:
+            record = self.intact[slot]
+            if is_good(record.checkpoint) and (anchor is None or record.clock >= anchor.clock):
+                yield slot, Hold.WAY_BACK
+            if protected is not None and slot <= protected:
+                yield slot, Hold.HISTORY
+            if record.id in witnesses:
+                yield slot, Hold.WITNESS
+            if record.id in waiting or record.id in self.place.in_use:
+                yield slot, Hold.AWAITED
+        for slot in retention.furthest_good(self.checkpoints):
+            yield slot, Hold.ROLLED_BACK if self.order.is_rolled_back(self.intact[slot]) else Hold.FURTHEST
+        for slot in retention.before_infinities(self.intact):
+            yield slot, Hold.FINITE
+        for slot in self._held_for_uploads():
+            yield slot, Hold.UPLOADED
+
+    def _held_for_uploads(self) -> list[Slot]:
+        """Where files arrive late and removals at once: the best that has had time to upload, and the next to."""
+        storage = self.place.run.storage
+        if not (delay := storage.upload_delay(self.place.run.path)):
+            return []
+        ages = {}
+        for slot, record in self.intact.items():
+            if is_good_record(record):
+                ages[slot] = storage.seconds_since_written(storage.join(record.path, names.MANIFEST))
+                if ages[slot] >= delay:
+                    break
+        young = [slot for slot in reversed(ages) if ages[slot] < delay]
+        return [*ages.keys() - young, *sorted(young, key=ages.__getitem__, reverse=True)[:1]]
+
+
+def confirmed(make_plan: Callable[[], Plan]) -> Plan:
+    """A plan whose grounds have been looked at again, since what a place remembers may be stale."""
+    plan = make_plan()
+    remembered = {slot: plan.intact[slot] for slot in plan.load_bearing()} if plan.given_up else {}
+    now = {slot: plan.place.inventory.look_at(slot) for slot in remembered}
+    is_same = all(is_usable(each) and each.checkpoint == remembered[slot].checkpoint for slot, each in now.items())
+    return plan if is_same else make_plan()
+
+
+def carry_out(plan: Plan, meter: Meter, ended: Container[Hold] = ()) -> None:
+    """Remove what a plan gives up. A failure only warns, since the last save is safe."""
+    inventory = plan.place.inventory
+    for slot, (action, reason) in plan.removals(ended).items():
+        # A damaged checkpoint is left for a person.
+        if is_usable(record := inventory.look_at(slot)) and record.id == plan.intact[slot].id:
+            with warning_on_failure(f"{action} the old checkpoint {record.path}"):
+                if not why_it_must_stay(record):
+                    inventory.forget(slot)
+                    if remove(record, action, reason) and Hold.ROLLED_BACK in plan.holds.get(slot, ()):
+                        warn(f"{record.path} was given up to make room, so the roll-back from it cannot be undone")
+                    inventory.look_at(slot)
+        meter.advance()
+    remove_unused_copies(plan.place)
+
+
+def why_it_must_stay(record: Record) -> str | None:
+    """The reason, if no rule may remove or thin this checkpoint."""
+    if names.PINNED_NOTE in record.entries:
+        return "it is pinned"
+    is_link = isinstance(record.error, DanglingLinkError) or record.storage.stat(record.path).is_link
+    return "it is a link to another directory" if is_link else None
+
+
+def remove(record: Record, action: Literal["delete", "thin"], reason: str) -> bool:
+    """Delete a checkpoint or thin it to its weights, and log why. False if it stays as it is."""
+    if action == "thin" and not (isinstance(record, Committed) and record.can_be_thinned):
+        return False
+    with pins.unless_pinned(record) as may_go:
+        if not may_go:
+            return False
+        if action == "thin" and isinstance(record, Committed):
+            commit.thin(record.storage, record)
+        else:
+            commit.delete(record.storage, record.path)
+    logger.info("%s %s: %s", "thinned" if action == "thin" else "deleted", record.path, reason)
+    return True
+
+
+def remove_unused_copies(place: Place) -> None:
+    """Remove the shared copies of frozen tensors whose last checkpoint has gone. A failure only warns."""
+    inventory, run = place.inventory, place.run
+    if any(map(COPY_NAME.fullmatch, inventory.other_names)):
+        with warning_on_failure(f"remove an old copy of frozen tensors in {run.path}"):
+            inventory.refresh()
+            for path in shared_copy.unused(run, inventory.other_names, inventory.records.values()):
+                shared_copy.remove(inspect(run.storage, path))

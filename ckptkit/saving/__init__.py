@@ -1,1 +1,0 @@
-"""A live state becomes one checkpoint. `protocol.py` shows every round of a save."""

@@ -1,0 +1,1 @@
+"""Tensors as they lie in the memory of their devices."""

@@ -1,1 +1,0 @@
-"""Tensors to file bytes and back, a block at a time, with no copy of a whole tensor."""
