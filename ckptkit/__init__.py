@@ -4,6 +4,7 @@ save, load           torch.save and torch.load, made safe
 CheckpointManager    a directory of rolling checkpoints, kept by Last, Every and Best
 ResumableLoader      a DataLoader that resumes at the next batch
 Trainable, PerRank   mark a module whose frozen part is saved once, or that differs between ranks
+Files                an entry of the state that another tool writes and reads
 Mirror               a second place for a run, which survives the loss of the machine
 load_weights         only the weights, from a run, a checkpoint or a file
 verify               check checkpoints without loading them
@@ -33,6 +34,7 @@ if _typing.TYPE_CHECKING:
     from ckptkit.run.mirror import Mirror
     from ckptkit.run.records import Checkpoint
     from ckptkit.run.rules import Best, Every, Last
+    from ckptkit.state.files import Files
     from ckptkit.state.trainable import Trainable
     from ckptkit.state.walk import PerRank
     from ckptkit.weights.loading import load_weights
@@ -46,6 +48,7 @@ __all__ = [
     "CorruptCheckpointError",
     "DirectoryInUseError",
     "Every",
+    "Files",
     "Last",
     "Mirror",
     "NoCheckpointError",
@@ -68,6 +71,7 @@ _LAZY = {
     "Checkpoint": "run.records",
     "CheckpointManager": "manager",
     "Every": "run.rules",
+    "Files": "state.files",
     "Last": "run.rules",
     "Mirror": "run.mirror",
     "PerRank": "state.walk",

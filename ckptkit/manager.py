@@ -192,7 +192,7 @@ class CheckpointManager:
     def load(
         self, step: Which = None, *, map_location: MapLocation = "cpu", entries: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        """What `restore` would use, as plain data: each object is its `state_dict()`.
+        """What `restore` would use, as plain data: each object is its `state_dict()`, and `Files` are bytes by path.
 
         entries: the names of the entries to read; by default all.
         """

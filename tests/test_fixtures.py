@@ -9,6 +9,7 @@ import torch
 import ckptkit
 from ckptkit.run.formats.manifest import FORMAT_VERSION
 from tests.fixtures import DIRECTORY, build, build_fine_tune
+from tests.fixtures.tool_files import CONTENTS, Tool
 from tests.proofs.scenarios import quietly
 from tests.support import assert_same, plain
 
@@ -68,3 +69,13 @@ def test_waiting_gradients_and_a_packed_list_open(run):
         assert ckptkit.verify(run).ok and ckptkit.CheckpointManager(run).restore(state).step == 7
     assert_same(state["values"], expected["values"])
     assert_same(*([each.grad for each in side["model"].parameters()] for side in (state, expected)))
+
+
+def test_the_files_of_another_tool_open(run):
+    shutil.copytree(DIRECTORY / "format-2-files", run)
+    tool, manager = Tool(), ckptkit.CheckpointManager(run)
+    state = {"engine": ckptkit.Files(tool.save, tool.load), "epoch": 0}
+    assert ckptkit.verify(run).ok and manager.restore(state).step == 7
+    assert (tool.loaded, state["epoch"]) == (CONTENTS, 3)
+    assert_same(ckptkit.load_weights(run), {"weight": torch.arange(4.0)})
+    assert manager.save(8, state).step == 8

@@ -21,6 +21,8 @@ def code_in(text):
 
 
 RECIPES = {section.partition("\n")[0]: code_in(OPENING) + code_in(section) for section in SECTIONS}
+# tests/test_files_of_real_tools.py runs those that need a process group or another package.
+PLAIN = [name for name in RECIPES if name not in ("FSDP1", "DeepSpeed", "stable-baselines3")]
 PRETRAINING = code_in(OPENING) + "train_on(next(batches))\nckptkit.CheckpointManager('runs/pretrained').save(50, state)"
 STRICT = "import warnings, ckptkit\nwarnings.simplefilter('error', ckptkit.CheckpointWarning)\n"
 JOIN_THE_GROUP = "import torch.distributed\ntorch.distributed.init_process_group('gloo')\n"
@@ -37,7 +39,7 @@ def in_new_process(directory, *scripts):
         pool.submit(run_scripts, directory, *scripts).result()
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", PLAIN)
 def test_a_recipe_runs_in_silence_and_started_again_changes_nothing(name, tmp_path):
     in_new_process(tmp_path, PRETRAINING, RECIPES[name])
     finished = ckptkit.verify(tmp_path / "runs/recipe").resume_from.checkpoint
@@ -54,13 +56,13 @@ def passes_a_drill(ranks, *arguments, needs_torchrun=False):
 
 @pytest.mark.drills
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [*PLAIN, "FSDP1"])
 def test_a_recipe_passes_a_drill(name, ranks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     in_new_process(tmp_path, PRETRAINING)
-    joins_by_itself = ranks == 1 or name in ("Accelerate", "Fabric")
+    joins_by_itself = (ranks == 1 and name != "FSDP1") or name.startswith(("Accelerate", "Fabric"))
     (tmp_path / "recipe.py").write_text(RECIPES[name] if joins_by_itself else JOIN_THE_GROUP + RECIPES[name])
-    passes_a_drill(ranks, "recipe.py")
+    passes_a_drill(ranks, "recipe.py", needs_torchrun=name == "FSDP1")
 
 
 @pytest.mark.drills

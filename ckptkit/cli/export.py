@@ -76,7 +76,7 @@ def export(
 
         def write(found: Format) -> tuple[str, Exported]:
             weights = found.open_weights(selection.wanted.key)
-            return weights.path if weights.contents else path, target.write(weights, meter)
+            return weights.checkpoint.path if weights.checkpoint else path, target.write(weights, meter)
 
         new_dtype = _DTYPES.get(dtype or "", dtype)
         target = Export(*locate(destination, storage_options), new_dtype, max_shard_size, overwrite=force)

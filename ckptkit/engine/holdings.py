@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ckptkit.errors import CheckpointError, abbreviate
 from ckptkit.run.records import Checkpoint
+from ckptkit.state.files import Files
 from ckptkit.state.identity import Identity, anchors, reference_to, weights_names
 from ckptkit.state.walk import SCALARS, is_stateful, leaves, show
 
@@ -174,7 +175,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _has_object(value: Any) -> bool:
-    return any(is_stateful(leaf) for _, leaf in leaves(value))
+    return isinstance(value, Files) or any(is_stateful(leaf) for _, leaf in leaves(value))
 
 
 def _shown(names: list[str]) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from ckptkit.errors import CheckpointError
 from ckptkit.ranks import message
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
+from ckptkit.run import subfolders
 from ckptkit.run.copying import copy_files
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.manifest import FileRecord
@@ -160,9 +161,9 @@ class Team:
                 directory.storage, path, None, Status.COMMITTED, manifest=read_manifest(directory.storage, path)
             )
             mirror.storage.make_dir(target)
-            copy_files(
-                source, [file for file in source.files if file.name in share.files], mirror.storage, target, beat
-            )
+            files = [file for file in source.files if file.name in share.files]
+            with subfolders.writing(mirror.storage, target, share.files):
+                copy_files(source, files, mirror.storage, target, beat)
             mirror.storage.sync_dir(target)  # rank 0's sync does not reach the names that another machine has made
             is_done = True
         self._mailbox.put({self._key(job, "done", self.rank): is_done})
@@ -197,7 +198,7 @@ class Team:
 def _are_there(files: Sequence[FileRecord], storage: Storage, directory: str) -> bool:
     """Whether this rank sees the files. Another machine may have a disk of its own under the mirror's path."""
     with suppress(FileNotFoundError):
-        return all(storage.stat(storage.join(directory, file.name)).size == file.size for file in files)
+        return all(storage.stat(subfolders.path_in(storage, directory, file.name)).size == file.size for file in files)
     return False
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from ckptkit.errors import CheckpointError, abbreviate
 from ckptkit.ranks.collective import Collective
-from ckptkit.run import names
+from ckptkit.run import names, subfolders
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.manifest import Manifest
 from ckptkit.storage import Entry
@@ -45,7 +45,7 @@ def await_files(call: Collective, run: Run, directory: str, manifest: Manifest) 
     """Wait until rank 0 can see every rank's files, since it commits only what it can see."""
 
     def lacking() -> list[str]:
-        entries = run.storage.entries(directory)
+        entries = run.storage.entries(directory) | subfolders.entries_of(run.storage, directory, manifest.files)
         return [file.name for file in manifest.files if entries.get(file.name, Entry(None)).size != file.size]
 
     if call.size > 1 and not eventually(call, lambda: not lacking()):

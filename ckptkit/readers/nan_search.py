@@ -1,23 +1,36 @@
 """Looking for NaN in the weights of another tool's checkpoint, without torch or NumPy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ckptkit.errors import CheckpointError
-from ckptkit.readers import opening
+from ckptkit.readers import opening, tool_entries
 from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools import file_names
 from ckptkit.readers.tools.composite import CompositeFolder
 from ckptkit.readers.tools.deepspeed import DeepSpeedFolder
 from ckptkit.readers.tools.interface import Format, Wanted, identify
 from ckptkit.readers.tools.items import Item
-from ckptkit.readers.tools.lazy_tree import ChunkedTensor, StridedTensor, extent, item_size, tensors_in
+from ckptkit.readers.tools.lazy_tree import (
+    ChunkedTensor,
+    LazyTensor,
+    StridedTensor,
+    check_expansion,
+    children_of,
+    extent,
+    item_size,
+    tensors_in,
+)
 from ckptkit.readers.tools.listing import File, Folder
+from ckptkit.readers.tools.saved_weights import USUAL_KEYS
 from ckptkit.run.formats import seal
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.progress import Meter
 
 _PIECE_SIZE = 1 << 20
+_DEEPEST_OPTIMIZER = 4
 _LARGEST_NUMBER = {
     "float64": 0x7FF0 << 48,
     "float32": 0x7F80 << 16,
@@ -61,6 +74,38 @@ def has_nan(scope: Scope, path: str) -> bool:
     return False
 
 
+def part_with_nan(scope: Scope, path: str) -> str | None:
+    """The name of a part of a tool's folder with NaN in weights or in an optimizer's state, as far as they open."""
+    with replace(scope, quick=True).session() as session:
+        folder, model, key = Folder(session, path), None, None
+        with suppress(CheckpointError):
+            model, key = tool_entries.select_model(folder, None)
+        for name, part in tool_entries.parts_of(folder):
+            with suppress(CheckpointError):
+                part.check_for_reading()
+                check_expansion(root := part.open().root)
+                learned = list(_learned_parts(root, part.place.name))
+                if model is not None and model.place.path == part.place.path:
+                    with suppress(CheckpointError):
+                        learned.append(dict(part.open_weights(key).state))
+                tensors = {each.identity: each for each in tensors_in(learned) if isinstance(each, LazyTensor)}
+                if any(_tensor_has_nan(each, scope.meter) for each in _pieces(tensors.values())):
+                    return name
+    return None
+
+
+def _learned_parts(root: Any, file_name: str) -> Iterator[Any]:
+    """The parts of a tree that are known to be weights or an optimizer's state. Elsewhere NaN may mean no harm."""
+    if file_names.model_name(file_name) or file_name.endswith("_optim_states.pt"):
+        yield root
+    yield from (value for key, value in children_of(root).items() if key in (*USUAL_KEYS, "module"))
+    level = [root]
+    for _ in range(_DEEPEST_OPTIMIZER):
+        mappings = list(map(children_of, level))
+        yield from (each["state"] for each in mappings if "state" in each and "param_groups" in each)
+        level = [child for each in mappings for child in each.values() if isinstance(child, dict | list | tuple)]
+
+
 def _holders_of_models(place: File | Folder) -> Iterator[File | Folder]:
     yield place
     found = identify(place)
@@ -69,7 +114,11 @@ def _holders_of_models(place: File | Folder) -> Iterator[File | Folder]:
 
 
 def _stored_tensors(found: Format, key: str | None) -> Iterator[StridedTensor]:
-    for tensor in tensors_in(dict(found.open_weights(key).state)):
+    return _pieces(tensors_in(dict(found.open_weights(key).state)))
+
+
+def _pieces(tensors: Iterable[Any]) -> Iterator[StridedTensor]:
+    for tensor in tensors:
         if tensor.dtype in _LARGEST_NUMBER and isinstance(tensor, ChunkedTensor):
             yield from (chunk.open() for chunk in tensor.chunks)
         elif tensor.dtype in _LARGEST_NUMBER and isinstance(tensor, StridedTensor):

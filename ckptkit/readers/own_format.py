@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
-from ckptkit.readers import own_tree
+from ckptkit.readers import own_tree, tool_entries
 from ckptkit.readers.own_checks import verify_checkpoint
 from ckptkit.readers.ownership import own_directory
 from ckptkit.readers.scope import Scope
@@ -73,7 +73,7 @@ class OwnFolder(FolderFormat):
         return (wanted.picker or _pick_newest)(session.storage, self.place.path, use_record, weights=thinned_will_do)
 
     def open(self) -> Tree:
-        return own_tree.tree_of(self._opened.enter_context(Contents(self._committed)))
+        return tool_entries.whole_tree(self._opened.enter_context(Contents(self._committed)), self._opened)
 
     def outline(self) -> list[Row]:
         return rows_of(self.open().root)
@@ -83,6 +83,8 @@ class OwnFolder(FolderFormat):
 
     def open_weights(self, key: str | None, rank: int = 0, world_size: int = 1) -> SavedWeights:
         record, manifest = self._committed, self._committed.manifest
+        if (weights := tool_entries.open_weights(record, key, self._opened)) is not None:
+            return weights
         if is_in_weights := _is_in_weights(record, key):
             record.require_weights()
         is_weights_entry = is_in_weights and key in (None, manifest.weights_entry)
@@ -107,7 +109,7 @@ class OwnFolder(FolderFormat):
                 f"state[{name!r}] differed between ranks, and these are rank 0's values"
             )
         state = dict(own_tree.flat_state(node, contents))
-        return SavedWeights(record.path, state, node, contents, is_rank_specific, warnings)
+        return SavedWeights(record.path, state, node, contents, is_rank_specific, warnings, record)
 
     @property
     def _committed(self) -> Committed:

@@ -134,7 +134,7 @@ class CheckedFile:
         if self.record.holds_tensors:
             with damage_in(self.name), suppress(FileNotFoundError):  # pruned since its blocks were read
                 _ = self._unchecked_header
-        elif self.record.role == "state":
+        elif self.record.role == "state" and self.record.entry is None:
             self.read_tree()
 
     @cached_property

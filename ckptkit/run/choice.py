@@ -110,7 +110,9 @@ class Search:
             return Standing.DAMAGED
         checkpoint = record.checkpoint
         standing = standing_of(
-            replace(checkpoint, weights_only=not record.has_weights) if self._weights else checkpoint
+            replace(checkpoint, weights_only=not (record.has_weights or record.tool_entries))
+            if self._weights
+            else checkpoint
         )
         if standing is not Standing.GOOD:
             (self._with_nan if standing is Standing.HAS_NAN else self._wrong_kind).append(record)

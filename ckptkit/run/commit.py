@@ -2,10 +2,11 @@
 
 import errno
 import os
+from collections.abc import Collection
 from contextlib import suppress
 
 from ckptkit.errors import DirectoryInUseError
-from ckptkit.run import extras, names
+from ckptkit.run import names, subfolders
 from ckptkit.run.formats import manifest
 from ckptkit.run.formats.manifest import Manifest
 from ckptkit.run.records import Committed
@@ -93,6 +94,7 @@ class Claim:
             return
         entries = self._storage.entries(self.path)
         needed = written.files_of("weights") if names.THINNED_NOTE in entries else written.files
+        entries |= subfolders.entries_of(self._storage, self.path, needed)
         if any(file.name not in entries for file in needed):
             delete(self._storage, self.path)
         elif marker is None:  # whoever revoked it has seen the manifest, and removed nothing
@@ -120,11 +122,15 @@ class Claim:
             return None
 
 
-def withdraw(storage: Storage, path: str) -> None:
-    """Remove the files that a rank finished writing after its save had been abandoned and swept."""
+def withdraw(storage: Storage, path: str, written: Collection[str] = ()) -> None:
+    """Remove the files that a rank finished writing after its save had been abandoned and swept.
+
+    written: those that it wrote in subfolders, whose note has been swept too.
+    """
     with suppress(OSError):
         listing = storage.names(path)
         if names.MARKER not in listing and names.MANIFEST not in storage.names(path):
+            subfolders.remove(storage, path, written)
             sweep(storage, path)
 
 
@@ -196,8 +202,9 @@ def sweep(storage: Storage, path: str) -> None:
 
 def _remove_files(storage: Storage, path: str) -> None:
     listing = storage.names(path)
-    if names.EXTRAS_NOTE in listing:
-        extras.remove(storage, path)
+    for prefix, note in subfolders.NOTES.items():
+        if note in listing:
+            subfolders.remove_noted(storage, path, prefix)
     # Where files cannot be renamed, a writer can be killed between creating its manifest and writing it.
     if names.MANIFEST in listing and storage.stat(storage.join(path, names.MANIFEST)).size == 0:
         storage.remove(storage.join(path, names.MANIFEST))
@@ -223,9 +230,9 @@ def thin(storage: Storage, record: Committed) -> None:
         storage.create_exclusive(storage.join(record.path, names.THINNED_NOTE), b"")
     # Missing state files without the note would look like damage.
     storage.sync_dir(record.path)
-    for file in record.manifest.files_of("state"):
-        if names.is_content(file.name):
-            storage.remove(storage.join(record.path, file.name))
+    files = record.manifest.files_of("state")
+    ours = [file.name for file in files if names.is_content(file.name) or file.entry is not None]
+    subfolders.remove(storage, record.path, ours)
 
 
 def drop_stale_marker(storage: Storage, path: str) -> None:

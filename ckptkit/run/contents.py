@@ -39,7 +39,9 @@ class Contents:
 
     def __init__(self, record: Committed, rank: int = 0, world_size: int = 1, *, weights_only: bool = False) -> None:
         self.record, self.manifest = record, record.manifest
-        self.files = {file.name: file for file in record.files if file.role == "weights" or not weights_only}
+        own = (file for file in record.files if file.entry is None)
+        self.files = {file.name: file for file in own if file.role == "weights" or not weights_only}
+        """Without those that other tools wrote."""
         self.entries: dict[str, Node] = {}
         self.tensors: dict[str, StoredTensor] = {}
         """By the names that the trees use."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ckptkit.errors import DamageError, warn
-from ckptkit.run import commit, extras, names, pins, repair, shared_copy
+from ckptkit.run import commit, names, pins, repair, shared_copy, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.manifest import FileRecord
@@ -29,7 +29,7 @@ CopyFiles = Callable[[Committed, list[FileRecord], Storage, str, Meter], None]
 def copy_files(source: Committed, files: Iterable[FileRecord], storage: Storage, directory: str, meter: Meter) -> None:
     """Copy some of a checkpoint's files. Damage raises before the file that has it appears."""
     for file in files:
-        copy_file(source, file, storage, extras.path_in(storage, directory, file.name), meter)
+        copy_file(source, file, storage, subfolders.path_in(storage, directory, file.name), meter)
 
 
 def is_copy_of(there: Record | None, source: Committed, *, weights_only: bool = False) -> bool:
@@ -107,7 +107,10 @@ def _copy(
     meter.expect(sum(file.size for file in files))
     try:
         claim.take()
-        copy(source, files, storage, claim.path, meter)
+        # All are noted, since a weights-only copy may be given the rest later.
+        subfolders.note(storage, claim.path, [file.name for file in (*source.manifest.files, *source.manifest.extras)])
+        with subfolders.writing(storage, claim.path, [file.name for file in files]):
+            copy(source, files, storage, claim.path, meter)
         _copy_extras(source, storage, claim.path, meter)
         for name in {names.THINNED_NOTE, names.PINNED_NOTE}.intersection(there.entries).difference(notes):
             storage.remove(storage.join(claim.path, name))  # from a copy that did not finish
@@ -125,7 +128,8 @@ def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyF
     """Give a weights-only copy the rest of its files. Until its note goes, they count for nothing."""
     storage, files = thinned.storage, source.manifest.files_of("state")
     meter.expect(sum(file.size for file in files))
-    copy(source, files, storage, thinned.path, meter)
+    with subfolders.writing(storage, thinned.path, [file.name for file in files]):
+        copy(source, files, storage, thinned.path, meter)
     # Without the note, files that a power cut took would look like damage.
     storage.sync_dir(thinned.path)
     storage.remove(storage.join(thinned.path, names.THINNED_NOTE))
@@ -135,10 +139,10 @@ def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyF
 
 
 def _copy_extras(source: Committed, storage: Storage, directory: str, meter: Meter) -> None:
-    with extras.writing(storage, directory, [file.name for file in source.manifest.extras]):
+    with subfolders.writing(storage, directory, [file.name for file in source.manifest.extras]):
         for file in source.manifest.extras:
             try:
-                copy_file(source, file, storage, extras.path_in(storage, directory, file.name), meter)
+                copy_file(source, file, storage, subfolders.path_in(storage, directory, file.name), meter)
             except DamageError as damage:
                 if not inspect(source.storage, source.path).has_place:
                     raise

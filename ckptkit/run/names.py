@@ -13,6 +13,7 @@ THINNED_NOTE = ".thinned"
 DAMAGED_NOTE = ".damaged"
 PINNED_NOTE = ".pinned"
 EXTRAS_NOTE = ".extras"
+FILES_NOTE = ".files"
 LOCK = ".lock"
 RUN_NOTES = ".run.json"
 PROBE_PREFIX = ".probe-"
@@ -63,4 +64,5 @@ def is_content(name: str) -> bool:
 
 def is_removable(name: str) -> bool:
     """Whether deleting a checkpoint takes this file along. Anything else is the user's."""
-    return is_content(name) or is_temporary(name) or name in (THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, EXTRAS_NOTE)
+    notes = THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, EXTRAS_NOTE, FILES_NOTE
+    return is_content(name) or is_temporary(name) or name in notes

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
 from ckptkit.errors import CheckpointError, DamageError, FormatError, NoCheckpointError, Problem
-from ckptkit.run import extras, names
+from ckptkit.run import names, subfolders
 from ckptkit.run.formats import bounded_json, lineage, manifest
 from ckptkit.run.formats.manifest import FileRecord, Manifest, NewerFormatError
 from ckptkit.run.names import Slot
@@ -141,8 +141,14 @@ class Committed(Record):
     def has_weights(self) -> bool:
         return any(file.role == "weights" for file in self.files)
 
+    @cached_property
+    def tool_entries(self) -> list[str]:
+        """The entries that other tools wrote, without those that thinning has taken."""
+        present = {file.entry for file in self.files}
+        return [entry for entry in self.manifest.tool_entries if entry in present]
+
     def path_of(self, file: FileRecord) -> str:
-        return extras.path_in(self.storage, self.path, file.name)
+        return subfolders.path_in(self.storage, self.path, file.name)
 
     def require_weights(self) -> None:
         if not self.has_weights:
@@ -238,13 +244,14 @@ def _look(storage: Storage, path: str) -> Record:
     if names.MARKER in entries and entries.get(names.MANIFEST, Entry(0)).size == 0:
         return Record(storage, path, slot, Status.INCOMPLETE, entries)
     if names.MANIFEST not in entries:
-        if any(map(names.is_content, entries)):
+        if any(map(names.is_content, entries)) or names.FILES_NOTE in entries:
             return damaged("the file is missing, as after a copy that did not finish")
         return Record(storage, path, slot, Status.ABSENT, entries)
     if entries[names.MANIFEST].size is None:
         return damaged("not a regular file")
     try:
         parsed = read_manifest(storage, path)
+        entries |= subfolders.entries_of(storage, path, parsed.files)
     except FileNotFoundError:
         return damaged("the file is missing")
     except FormatError as error:

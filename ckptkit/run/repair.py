@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptkit.errors import DamageError, FormatError, Problem
-from ckptkit.run import commit, names
+from ckptkit.run import commit, names, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.run.records import (
@@ -41,7 +41,8 @@ def may_be_copy_of(record: Record, source: Committed, meter: Meter) -> bool:
     with suppress(OSError, FormatError):
         if source.manifest.checksum.encode() in read_manifest_bytes(record.storage, record.path)[:64]:
             return True
-    present = [file for file in source.manifest.files if file.name in record.entries]
+    entries = record.entries | subfolders.entries_of(record.storage, record.path, source.manifest.files)
+    present = [file for file in source.manifest.files if file.name in entries]
     return not problems_in(_under_manifest_of(source, record), present, meter)
 
 
@@ -68,10 +69,10 @@ def mend(record: Record, source: Committed | None, meter: Meter, suspects: Itera
         _replace_manifest(record, unchanged_manifest(source))
         mended.append(names.MANIFEST)
     if mended or problems:
-        _require_still_there(target)
-    if mended:
+        _require_still_there(target, mended)
+    for folder in (*subfolders.folders(target.storage, target.path, mended), target.path) if mended else ():
         # The repair is reported next, so the damaged files must not come back.
-        target.storage.sync_dir(target.path)
+        target.storage.sync_dir(folder)
     if not problems and (wanted is None or mended) and names.DAMAGED_NOTE in record.entries:
         commit.note_damage(target.storage, target.path, None)
     return Repair(mended, problems, size)
@@ -111,11 +112,11 @@ def _replace_manifest(record: Record, data: bytes) -> None:
     storage.write_bytes(path, data)
 
 
-def _require_still_there(target: Committed) -> None:
+def _require_still_there(target: Committed, mended: list[str]) -> None:
     """A writer may have pruned the checkpoint meanwhile, and a file that came after that would look like damage."""
     now = inspect(target.storage, target.path)
     if names.MANIFEST not in now.entries:
-        commit.withdraw(target.storage, target.path)
+        commit.withdraw(target.storage, target.path, mended)
     if names.MANIFEST not in now.entries or (isinstance(now, Committed) and now.files != target.files):
         raise VanishedError(f"{target.path} was pruned while it was being mended")
 

@@ -150,7 +150,7 @@ class RunWriter:
     def _claim(self, path: str) -> Claim:
         return Claim(self.run.storage, path, is_alone=self.lock.keeps_everyone_out)
 
-    def _make_room(self, size: int, meter: Meter) -> None:
+    def free_room(self, size: int, meter: Meter) -> None:
         """If the disk is short of room, remove what the rules have given up, and then what was held for a while."""
         storage, path = self.run.storage, self.run.path
 
@@ -166,6 +166,10 @@ class RunWriter:
                 self.prune(meter, *GIVING_WAY[:count])
             if count == 1 and lacks_room():
                 self.home.tidy()
+
+    def _make_room(self, size: int, meter: Meter) -> None:
+        storage, path = self.run.storage, self.run.path
+        self.free_room(size, meter)
         if (free := storage.free_space(path)) is not None and free < size:
             message = (
                 f"No space left on device: the checkpoint needs {size:,} bytes and {free:,} are free. Older "

@@ -24,6 +24,7 @@ from ckptkit.state import (
     settings,
 )
 from ckptkit.state.encode import Encoder
+from ckptkit.state.files import Files
 from ckptkit.state.libraries import is_instance
 from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.table import Freezing, Spread, TensorEntry
@@ -48,6 +49,8 @@ class Captured:
     """None if the state has none."""
     weights_variant: str | None = None
     """What the weights files' names say if they are not a whole model: "trainable" or "frozen"."""
+    tool_entries: list[str] = field(default_factory=list)
+    """The entries that are `Files`, which are not captured."""
     saves_parameters: bool | None = None
     """Whether any element of the weights entry's parameters is saved. None if it has no parameters."""
     rng: Node | None = None
@@ -126,6 +129,8 @@ class _ObjectEncoder:
 
     def _encode(self, value: Any, path: Path) -> Node | None:
         loaders.refuse_bare(value, path)
+        if isinstance(value, Files):
+            raise UnsupportedStateError(f"{show(path)}: Files must be an entry of the state itself, not inside one")
         # An object inside another's state_dict() must come back as an object, not as its state.
         if self._inside_object and (isinstance(value, Marker) or is_stateful(value)):
             return self.encoder.restricted(value, path)

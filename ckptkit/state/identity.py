@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckptkit.state.devices.memory import has_plain_storage
+from ckptkit.state.files import Files
 from ckptkit.state.walk import SCALARS, is_stateful, leaves
 from ckptkit.state.wrappers import Unwrapped
 
@@ -15,14 +16,14 @@ _MOST_ANCHORS = 8
 
 
 def weights_names(state: Mapping[str, Any], weights_entry: str | None) -> list[str]:
-    """The entries that hold a state's weights: the weights entry, else those with modules, else those with tensors."""
+    """The entries that hold a state's weights: the weights entry, else modules and Files, else tensors."""
     if weights_entry in state:
         return [str(weights_entry)]
 
-    def holding(kind: type) -> list[str]:
-        return [name for name, value in state.items() if any(isinstance(leaf, kind) for _, leaf in leaves(value))]
+    def holding(*kinds: type) -> list[str]:
+        return [name for name, value in state.items() if any(isinstance(leaf, kinds) for _, leaf in leaves(value))]
 
-    return holding(nn.Module) or holding(Tensor)
+    return holding(nn.Module, Files) or holding(Tensor)
 
 
 class Identity:
@@ -61,7 +62,7 @@ def anchors(value: Any, *, deep: bool) -> Iterator[Any]:
             yield from map(_memory_of, (*leaf.parameters(), *leaf.buffers()) if deep else ())
         elif isinstance(leaf, Tensor):
             yield _memory_of(leaf)
-        elif is_stateful(leaf):
+        elif is_stateful(leaf) or isinstance(leaf, Files):
             yield leaf
 
 

@@ -16,6 +16,7 @@ from ckptkit.state import instances, loaders, rng, torch_private, values
 from ckptkit.state.decode import Decoder
 from ckptkit.state.devices.memory import has_plain_storage
 from ckptkit.state.devices.sharded import is_dtensor
+from ckptkit.state.files import Files, SavedFiles
 from ckptkit.state.instances import SavedInstance
 from ckptkit.state.objects import describe, plan_object
 from ckptkit.state.optimizers import is_optimizer_state
@@ -115,6 +116,12 @@ class _Matcher:
         """
         if type(live) in SCALARS and type(saved) in SCALARS:
             return saved
+        if isinstance(live, Files) or isinstance(saved, SavedFiles):
+            if isinstance(live, Files) and isinstance(saved, SavedFiles):
+                self.plan.loaded_entries.add(path[0])
+            else:
+                self.plan.conflict(f"{show(path)} is {describe(live)} here, and {describe(saved)} in the checkpoint")
+            return live
         if isinstance(live, Marker):
             new = self._value(live.obj, saved, path, fixed=fixed)
             return live if new is live.obj else PerRank(new)

@@ -45,7 +45,7 @@ def encode_module(
     if hollow := [key for key, each in parameters.items() if _is_placeholder(each, plain.get(key))]:
         raise UnsupportedStateError(
             f"{show(path)} has ZeRO-3's placeholders for {abbreviate(hollow, 3)}, and its state_dict() gives no "
-            "element of them. Gather all of its parameters first."
+            "element of them. Let DeepSpeed save it: ckptkit.Files(engine.save_checkpoint, engine.load_checkpoint)."
         )
     # A hook may have renamed a parameter; it is still the same memory.
     addresses = set(map(address_of, parameters.values())) - {0} if parameters.keys() - plain.keys() else set()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ckptkit.state import loaders, modules, optimizers, parallelism
+from ckptkit.state.files import Files, SavedFiles
 from ckptkit.state.instances import SavedInstance
 from ckptkit.state.module_matching import plan_module
 from ckptkit.state.optimizer_matching import plan_optimizer
@@ -42,6 +43,8 @@ def plan_object(plan: Plan, placer: Placer, names: ParameterNames, live: Any, sa
 
 
 def describe(saved: Any) -> str:
+    if isinstance(saved, Files | SavedFiles):
+        return "Files"
     if isinstance(saved, SavedObject):
         return f"the state of a {saved.about.get('class') or saved.about.get('algorithm') or saved.about.get('kind')}"
     return f"a {saved.class_name if isinstance(saved, SavedInstance) else type(saved).__name__}"

@@ -66,7 +66,7 @@ def refuse_unsupported(value: Any, path: Path) -> None:
     if is_fsdp1:
         raise UnsupportedStateError(
             f"{show(path)} uses FullyShardedDataParallel (FSDP1), whose flat shards cannot be placed. Move to "
-            "torch.distributed.fsdp.fully_shard, or gather a full state dict and save that."
+            "torch.distributed.fsdp.fully_shard, or let FSDP1 write its own files with ckptkit.Files(save, load)."
         )
     if is_zero(value) and torch_private.overlaps_with_ddp(value):
         raise UnsupportedStateError(f"{show(path)} hides its state in DDP's hooks: pass overlap_with_ddp=False")

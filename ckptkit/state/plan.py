@@ -14,9 +14,11 @@ from ckptkit.state.walk import Path, show
 class Stage(IntEnum):
     """Lazy modules get their shapes before optimizers look, and nothing draws a number after the last.
 
-    DDP's buckets come first, since their replay runs communication hooks, whose state may be restored too.
+    Other tools load first, since they may change anything. DDP's buckets come next, since their replay runs
+    communication hooks, whose state may be restored too.
     """
 
+    FILES = -2
     BUCKETS = -1
     MODULES = 0
     OPTIMIZERS = 1

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.readers import own_tree
+from ckptkit.readers import own_tree, tool_entries
 from ckptkit.readers.tools import lazy_tree, numpy_values
 from ckptkit.run import names
 from ckptkit.run.checked import damage_in
@@ -81,11 +81,12 @@ def flatten(opened_tree: lazy_tree.Tree, path: str, opened: ExitStack) -> Flat:
     if opened_tree.why_no_weights:
         raise UnsupportedStateError(f"{path} {opened_tree.why_no_weights}")
     root, contents = opened_tree.root, opened_tree.contents
-    read = tensor_reader(contents, opened)
+    read, read_of_tools = tensor_reader(contents, opened), tensor_reader(None, opened)
 
     def walk(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
         if isinstance(node, lazy_tree.LazyTensor):
-            yield keys, Unread(torch_dtype(node), node.shape, node.identity, node, read)
+            reader = read if contents is None or isinstance(node, lazy_tree.OwnTensor) else read_of_tools
+            yield keys, Unread(torch_dtype(node), node.shape, node.identity, node, reader)
         elif isinstance(node, lazy_tree.PackedList):
             parts = (
                 read([part])[0].tolist() if isinstance(part, lazy_tree.LazyTensor) else part for part in node.value
@@ -118,14 +119,14 @@ def flatten(opened_tree: lazy_tree.Tree, path: str, opened: ExitStack) -> Flat:
 
     lazy_tree.check_expansion(root)
     leaves = dict(walk(root, ()))
-    check_growth({each.source for each in leaves.values() if isinstance(each, Unread) and each.read is read})
+    check_growth({each.source for each in leaves.values() if isinstance(each, Unread) and each.read is not list})
     if contents is None:
         is_bare = all(len(keys) == 1 and isinstance(leaf, Unread) for keys, leaf in leaves.items())
         return Flat(path, leaves, is_bare=is_bare)
     record, manifest = contents.record, contents.manifest
     return Flat(
         path,
-        leaves if contents.entries else {},
+        leaves if root.value else {},
         manifest.weights_entry,
         world_size=manifest.world_size,
         generators=dict(walk(own_tree.converted(contents.rng, contents), (GENERATORS,))) if contents.rng else {},
@@ -138,7 +139,9 @@ def flatten(opened_tree: lazy_tree.Tree, path: str, opened: ExitStack) -> Flat:
 def flatten_checkpoint(record: Committed, opened: ExitStack, rank: int = 0) -> Flat:
     """The leaves of a checkpoint of ckptkit's, or those that a later rank saw. Its files stay open in `opened`."""
     contents = opened.enter_context(Contents(record, rank, record.manifest.world_size if rank else 1))
-    return flatten(own_tree.tree_of(contents), record.path, opened)
+    return flatten(
+        own_tree.tree_of(contents) if rank else tool_entries.whole_tree(contents, opened), record.path, opened
+    )
 
 
 def _each(children: Any, keys: Keys, walk: Callable[[Any, Keys], Iterator[Any]]) -> Iterator[tuple[Keys, Any]]:

@@ -20,7 +20,7 @@ from ckptkit.readers.tools.lazy_tree import LazyTensor
 from ckptkit.readers.tools.listing import Folder
 from ckptkit.readers.tools.saved_weights import SavedWeights
 from ckptkit.readers.tools.trainer_folder import TrainerFolder
-from ckptkit.run import commit, extras
+from ckptkit.run import commit, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.formats import safetensors, seal, weight_index
 from ckptkit.run.formats.manifest import EXTRAS, FileRecord
@@ -72,7 +72,7 @@ class Export:
 
     def write(self, weights: SavedWeights, meter: Meter) -> Exported:
         tensors, left_out = plain_tensors(weights)
-        checkpoint = weights.contents.record if weights.contents else None
+        checkpoint = weights.checkpoint
         storage, earlier = self._storage, self._existing()
         first_names: dict[LazyTensor, str] = {}
         ties = {name: kept for name, each in tensors.items() if (kept := first_names.setdefault(each, name)) != name}
@@ -126,7 +126,7 @@ class Export:
         files = checkpoint.manifest.extras if checkpoint and self._takes_extras else ()
         by_name = {name: file for file in files if not self._is_weights_file(name := file.name.removeprefix(EXTRAS))}
         for path in (
-            () if self._overwrite else (extras.path_in(self._storage, self._directory, name) for name in by_name)
+            () if self._overwrite else (subfolders.path_in(self._storage, self._directory, name) for name in by_name)
         ):
             with suppress(FileNotFoundError):
                 self._storage.stat(path)
@@ -134,7 +134,7 @@ class Export:
         return by_name
 
     def _lay(self, checkpoint: Committed, file: FileRecord, name: str) -> bool:
-        path = extras.path_in(self._storage, self._directory, name)
+        path = subfolders.path_in(self._storage, self._directory, name)
         try:
             self._storage.make_dir(self._storage.split(path)[0])
             copy_file(checkpoint, file, self._storage, path, Meter())

@@ -56,7 +56,7 @@ def _load(storage: Storage, path: str, request: WarmStart) -> tuple[str, Loaded]
         saved = found.open_weights(selection.wanted.key, *_rank_and_world_size())
         loaded = read_weights(saved, request, session.opened)
         loaded.warnings[:0] = saved.warnings
-        return saved.path if saved.contents else path, loaded
+        return saved.checkpoint.path if saved.checkpoint else path, loaded
 
     with torch.inference_mode(False), Scope(storage).session(loading=True) as session:
         place = with_its_checkpoint(session.place(path))

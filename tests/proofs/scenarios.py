@@ -12,7 +12,7 @@ from safetensors.torch import save as safetensors_bytes
 
 import ckptkit
 from ckptkit import Last
-from tests.support import assert_same, command, marked, overwritten
+from tests.support import assert_same, command, marked, overwritten, tree_of
 
 RUN, MIRROR, FILE = "new/run", "far/run", "dir/model.pt"
 
@@ -206,7 +206,58 @@ def fine_tune(place, version):
         return manager.save(version, state).step
 
 
+class WithTools(Scenario):
+    """Most of the state lies in the files of two tools. Thinning keeps those of one."""
+
+    is_long = True
+
+    def recover(self, place, version=8):
+        return save_with_tools(place, version, Last(1))
+
+    def _restored(self, place):
+        state, loaded = tools_state(0)
+        with quietly():
+            place.manager(RUN).restore(state, rng=False)
+        assert loaded == [files_of_version(state["mark"])] * 2 * bool(state["mark"])
+        return state["mark"]
+
+    def _check_no_litter(self, place):
+        assert place.steps(RUN) == [name for name in place.steps(RUN) if name.startswith("step-00000009")][:1]
+
+
+def files_of_version(version):
+    return {"latest": b"%d" % version, "inner": None, "inner/rank0": b"%d" % version * 600}
+
+
+def tools_state(version):
+    def write(folder):
+        for name, data in files_of_version(state["mark"]).items():
+            if data is None:
+                os.mkdir(f"{folder}/{name}")
+            else:  # by calls that the simulated disk sees, and with no sync
+                fd = os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
+                os.pwrite(fd, data, 0)
+                os.close(fd)
+
+    loaded = []
+    tools = {name: ckptkit.Files(write, lambda folder: loaded.append(tree_of(folder))) for name in ("model", "rest")}
+    state = {**tools, "mark": version}
+    return state, loaded
+
+
+def save_with_tools(place, version, keep=THINNING):
+    with place.manager(RUN, keep=keep) as manager:
+        manager.restore(state := tools_state(0)[0])
+        state["mark"] = version
+        return manager.save(version, state).step
+
+
 SCENARIOS = {
+    "a save of other tools' files": WithTools(
+        lambda place: [save_with_tools(place, version) for version in (1, 2)],
+        lambda place: save_with_tools(place, 3),
+        2,
+    ),
     "a save to two places": Mirrored(
         lambda place: save_to_both(place, 1), lambda place: save_to_both(place, 2, keep=Last(1)), 1
     ),

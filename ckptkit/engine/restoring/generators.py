@@ -25,14 +25,15 @@ def branch_copied_generators(saved: Mapping[str, Any], manifest: Manifest, call:
             rng.branch(leaf, _salt(call))
 
 
-def takes_weights(state: Mapping[str, Any], entries: Mapping[str, Node], weights_entry: str | None) -> bool:
+def takes_weights(state: Mapping[str, Any], entries: Mapping[str, Node], manifest: Manifest) -> bool:
     """Whether a restore takes a checkpoint's weights, if it has any. One that doesn't is only a look, and no resume.
 
-    Without a weights entry, the weights are the entries with modules, or else those with tensors.
+    Without a weights entry, the weights are the entries with modules or other tools' files, or else those with tensors.
     """
-    if weights_entry in entries:
-        return weights_entry in state
+    if manifest.weights_entry in (*entries, *manifest.tool_entries):
+        return manifest.weights_entry in state
     holders = [name for name, node in entries.items() if merging.holds_model(node, ("module",))]
+    holders += manifest.tool_entries
     holders = holders or [name for name, node in entries.items() if any(tree.tensor_nodes(node))]
     return not holders or any(name in state for name in holders)
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from ckptkit.engine.restoring import generators
+from ckptkit.engine.restoring import generators, tool_files
 from ckptkit.engine.restoring.frozen import FrozenSource, open_source
 from ckptkit.engine.restoring.source import Source
 from ckptkit.engine.restoring.together import Attempt
@@ -22,10 +22,12 @@ from ckptkit.engine.tensors import host
 from ckptkit.errors import CheckpointError, DamageError, FormatError, abbreviate
 from ckptkit.ranks import Collective
 from ckptkit.run.contents import Contents
+from ckptkit.run.directory import Run
 from ckptkit.run.verification import problems_in
 from ckptkit.state import buckets, flags, gradients
 from ckptkit.state.capture import RNG_PATH
 from ckptkit.state.decode import Decoder
+from ckptkit.state.files import Files, SavedFiles
 from ckptkit.state.identity import weights_names
 from ckptkit.state.live_classes import classes_in
 from ckptkit.state.match import match
@@ -69,10 +71,8 @@ class Prepared:
         self.plan.apply()
 
 
-def prepare(
-    attempt: Attempt, state: State, options: Options, meter: Meter, opened: ExitStack, ranks_on_host: int
-) -> Prepared:
-    """Index, match and check one candidate. Its files stay open in `opened`."""
+def prepare(attempt: Attempt, state: State, options: Options, meter: Meter, opened: ExitStack, home: Run) -> Prepared:
+    """Index, match and check one candidate. Its files stay open in `opened`. `home` is the manager's own run."""
     call, record, manifest = attempt.call, attempt.record, attempt.record.manifest
     title = record.path + (" (a weights-only checkpoint)" if record.checkpoint.weights_only else "")
 
@@ -96,10 +96,10 @@ def prepare(
     _excuse_what_other_ranks_take(call, plan)
     plan.check(title, options.advice)
 
-    is_resume = generators.takes_weights(state, contents.entries, manifest.weights_entry)
+    is_resume = generators.takes_weights(state, contents.entries, manifest)
     has_rng = options.rng and contents.rng is not None and is_resume
     generator_states = source.allocate(contents.rng if has_rng else None)
-    room = _room_for_blocks(plan, ranks_on_host) if record.storage.has_costly_reads else 0
+    room = _room_for_blocks(plan, attempt.ranks_on_host) if record.storage.has_costly_reads else 0
     attempt.on_every_rank(
         lambda: source.read_into(
             plan.fresh + generator_states, later=plan.in_place, every_block=call.size == 1, room=room
@@ -108,6 +108,7 @@ def prepare(
     plan.compare_values()
     plan.check(title, options.advice)
 
+    tool_files.plan_loads(plan, attempt, contents, state, home, meter, opened)
     if has_rng:
         states = Decoder({each.name: each.target for each in generator_states}).decode(contents.rng, RNG_PATH)
         generators.plan_globals(plan, states, state, manifest, call)
@@ -126,10 +127,11 @@ def _match(source: Source, state: State, options: Options, call: Collective, wit
     decoder = Decoder(tensors, keep_objects=True, live_classes=lambda: classes_in(state))
     saved = decoder.decode_entries(nodes)
     generators.branch_copied_generators(saved, contents.manifest, call)
+    saved |= {name: SavedFiles() for name in contents.record.tool_entries if name in state}
     plan = Plan(options.strict)
     _plan_autograd(plan, {name: state[name] for name in nodes}, contents.autograd, call)
     match(plan, state, saved, decoder, contents.manifest.weights_entry)
-    for name in contents.entries:
+    for name in (*contents.entries, *contents.record.tool_entries):
         if name not in state:
             plan.unclaimed(show((name,)))
     return plan
@@ -154,7 +156,7 @@ def _require_some_weights(plan: Plan, state: State, weights_entry: str | None) -
     def has_weights(value: Any) -> bool:
         if isinstance(value, nn.Module):
             return any(True for _ in value.parameters())
-        return isinstance(value, Tensor) or is_stateful(value)
+        return isinstance(value, Tensor | Files) or is_stateful(value)
 
     names = weights_names(state, weights_entry)
     if plan.loaded_entries.isdisjoint(names) and any(

@@ -10,7 +10,7 @@ import torch
 
 from ckptkit.engine.collector import collector_paused
 from ckptkit.engine.holdings import Holdings
-from ckptkit.engine.restoring import protocol
+from ckptkit.engine.restoring import protocol, tool_files
 from ckptkit.engine.restoring.frozen import open_source
 from ckptkit.engine.restoring.generators import resizing_notes
 from ckptkit.engine.restoring.protocol import Options, Prepared, State
@@ -52,7 +52,7 @@ class Restorer:
         def prepare(attempt: Attempt) -> Prepared:
             opened.close()  # the last candidate's files
             meter = opened.enter_context(call.meter(f"Reading step {attempt.record.manifest.step}", self._progress))
-            return protocol.prepare(attempt, state, options, meter, opened, attempt.ranks_on_host)
+            return protocol.prepare(attempt, state, options, meter, opened, self._places.home.run)
 
         # Tensors made in inference mode could never be trained.
         with (
@@ -75,7 +75,8 @@ class Restorer:
             call.agree()
 
             contents, starts = prepared.source.contents, settings.starts_by_place(state)
-            with self._holdings.restoring(state, list(contents.entries)):
+            entries = [*contents.entries, *record.tool_entries]
+            with self._holdings.restoring(state, entries):
                 prepared.apply()
                 damaged = {name for names in call.gather(list(contents.made_good)) for name in names}
                 repairs = self._mend(call, record, damaged, opened)
@@ -98,7 +99,7 @@ class Restorer:
         )
         if not wanted.is_named:
             self._writer.note_newest(position)
-        self._holdings.note(state, record.checkpoint, list(contents.entries), earlier if is_repeat else position)
+        self._holdings.note(state, record.checkpoint, entries, earlier if is_repeat else position)
         seconds = time.monotonic() - started
         self.longest_restore = max(self.longest_restore, seconds)
         if call.is_leader:
@@ -124,9 +125,10 @@ class Restorer:
                 source, notes = open_source(contents, meter, opened)[0], drop_unsaved(contents)
                 requests = source.allocate(list(nodes.values()))
                 source.read_into(requests, every_block=call.size == 1 and entries is None)
+                files = tool_files.read_whole(contents, entries, meter)
             decoder = Decoder({each.name: each.target for each in requests}, map_location=map_location)
             unmerged = [name for name in nodes if name not in contents.merged]
-            return decoder.decode_entries(nodes), notes + contents.repairs() + resizing_notes(
+            return decoder.decode_entries(nodes) | files, notes + contents.repairs() + resizing_notes(
                 manifest, call.size, unmerged
             )
 
@@ -161,7 +163,8 @@ def _first_readable(attempts: Attempts, read: Callable[[Attempt], T]) -> tuple[A
 
 
 def _pick(contents: Contents, entries: Collection[str] | None) -> dict[str, Any]:
-    if absent := [name for name in entries or () if name not in contents.entries]:
-        present = abbreviate([repr(name) for name in contents.entries], 20) or "none"
+    known = [*contents.entries, *contents.record.tool_entries]
+    if absent := [name for name in entries or () if name not in known]:
+        present = abbreviate([repr(name) for name in known], 20) or "none"
         raise NoCheckpointError(f"{contents.record.path} has no entry {absent[0]!r} (it has: {present})")
     return {name: node for name, node in contents.entries.items() if entries is None or name in entries}

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ckptkit.run import extras
+from ckptkit.run import subfolders
 from ckptkit.run.formats import checksums, tree
 from ckptkit.run.formats.manifest import EXTRAS, FileRecord, is_inside
 from ckptkit.state import rng
@@ -95,10 +95,11 @@ class ExtraFiles:
 
     def write(self, storage: Storage, directory: str, meter: Meter) -> tuple[FileRecord, ...]:
         records = []
-        with extras.writing(storage, directory, list(self._files)):
+        subfolders.note(storage, directory, self._files)
+        with subfolders.writing(storage, directory, list(self._files)):
             for name, path in self._files.items():
-                size, blocks = path.stat().st_size, list[str]()
-                with path.open("rb") as file, storage.create(extras.path_in(storage, directory, name), size) as writer:
+                size, blocks, target = path.stat().st_size, list[str](), subfolders.path_in(storage, directory, name)
+                with path.open("rb") as file, storage.create(target, size) as writer:
                     for offset in range(0, size, BLOCK_SIZE):
                         blocks.append(checksums.describe(block := memoryview(file.read(BLOCK_SIZE))))
                         writer.write_block(offset, block)

@@ -12,6 +12,7 @@ import torch
 
 from ckptkit.engine.saving.overflow import optimizer_tensors, record_infinities
 from ckptkit.engine.saving.plan import Assignment, role_of
+from ckptkit.engine.saving.tool_files import ToolFiles, without_repeats
 from ckptkit.engine.tensors.write import TensorFile
 from ckptkit.errors import FormatError, UnsupportedStateError
 from ckptkit.ranks import message
@@ -69,7 +70,7 @@ class RankFiles:
                 f"the state has too much that is not a tensor ({error}): keep bulk data in tensors or arrays"
             ) from None
 
-    def write(self, storage: Storage, directory: str, meter: Meter) -> Written:
+    def write(self, storage: Storage, directory: str, meter: Meter, tools: ToolFiles | None = None) -> Written:
         meter.expect(sum(file.size for _, _, file in self._tensor_files.values()))
         files = [
             FileRecord(name, role, file.size, file.write(storage, storage.join(directory, name), meter), rank)
@@ -79,10 +80,11 @@ class RankFiles:
             storage.write_bytes(storage.join(directory, name), text)
             blocks = (memoryview(text)[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
             files.append(FileRecord(name, role, len(text), tuple(map(checksums.describe, blocks)), rank))
+        files += tools.write(storage, directory, meter) if tools else ()
         if self._rank:  # rank 0's sync does not reach the names that another machine has made
             storage.sync_dir(directory)
         scanned = [name for _, _, file in self._tensor_files.values() for name in sorted(file.with_nan)]
-        with_nan = scanned + self._captured.with_nan
+        with_nan = scanned + self._captured.with_nan + (tools.with_nan(meter) if tools else [])
         infinities = Counter[str]()
         for name, count in sorted(each for _, _, file in self._tensor_files.values() for each in file.infinities):
             infinities[name] += count
@@ -164,7 +166,9 @@ def build_manifest(
             "numpy": np.__version__,
             "python": platform.python_version(),
         },
-        files=tuple(FileRecord(name, role, size, tuple(blocks), rank) for name, role, size, blocks, rank in files),
+        files=without_repeats(
+            FileRecord(name, role, size, tuple(blocks), *owner) for name, role, size, blocks, *owner in files
+        ),
         shards=tuple(shards),
         per_rank=tuple(sorted({entry for report in reports for entry in report.per_rank})),
         rank_specific=tuple(

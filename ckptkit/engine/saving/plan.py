@@ -128,7 +128,8 @@ def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> Wri
     if {each.saves_parameters for each in outlines} - {None} == {False}:
         raise UnsupportedStateError(
             f"{show((captured.weights_entry,))} has parameters, and its state_dict() gives no element of them. Under "
-            "ZeRO-3, gather them first; to leave out frozen ones, use ckptkit.Trainable(model)."
+            "ZeRO-3, use ckptkit.Files(engine.save_checkpoint, engine.load_checkpoint); to leave out frozen ones, use "
+            "ckptkit.Trainable(model)."
         )
     first = outlines[0]
     assignments = [Assignment() for _ in outlines]

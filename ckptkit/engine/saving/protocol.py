@@ -2,7 +2,7 @@
 
 A save takes four rounds of messages, whatever the number of ranks. `plan_save` has the first two: they settle what is
 left out and who writes what. A background save then copies this rank's share, and leaves the other two, in
-`write_and_commit`, to a thread.
+`write_and_commit`, to a thread. Other tools write their files in between: see `tool_files`.
 """
 
 import socket
@@ -18,13 +18,14 @@ from ckptkit.engine.saving.files import RankFiles, Written, build_manifest
 from ckptkit.engine.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
 from ckptkit.engine.saving.plan import Assignment, WritePlan, divide, outline
 from ckptkit.engine.saving.replicas import Replicas
+from ckptkit.engine.saving.tool_files import ToolFiles
 from ckptkit.errors import abbreviate
 from ckptkit.ranks import Collective, message, visibility
-from ckptkit.run import commit, extras, names
+from ckptkit.run import commit, names, subfolders
 from ckptkit.run.commit import Claim
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.frozen import LeftOut
-from ckptkit.run.formats.manifest import FileRecord, Manifest, dump
+from ckptkit.run.formats.manifest import EXTRAS, FileRecord, Manifest, dump
 from ckptkit.run.records import Checkpoint
 from ckptkit.run.writer import RunWriter
 from ckptkit.state.capture import Captured
@@ -44,6 +45,8 @@ class Save:
     """Only rank 0 has it."""
     left_out: LeftOut | None = None
     """Only rank 0 has it."""
+    tools: ToolFiles | None = None
+    """What other tools have written for it."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,8 @@ def plan_save(
 ) -> Save:
     # Round 1: the ranks mean the same save, and rank 0 decides which frozen tensors stay out of it.
     kind = "" if captured.is_full else " weights-only"
-    reports = call.gather([f"step {step}{kind} with weights {captured.weights_entry!r}", frozen_parts(captured)])
+    tools = f" and Files {captured.tool_entries}" if captured.tool_entries else ""
+    reports = call.gather([f"step {step}{kind} with weights {captured.weights_entry!r}{tools}", frozen_parts(captured)])
     call.require_same("what to save", [request for request, _ in reports])
     decision, left_out = None, None
     if any(parts for _, parts in reports):
@@ -105,13 +109,15 @@ def plan_save(
 
 
 def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Meter) -> Saved:
-    call, captured, run = save.call, save.captured, writer.run
+    call, captured, run, tools = save.call, save.captured, writer.run, save.tools
     with writer.lock.turn, writer.freeing_room_if_full():
         # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
         # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
         path, claim = _claim_directory(save, run, lambda size: writer.reserve(save.step, size, meter))
-        written = call.gather(files.write(run.storage, path, meter))
+        written = call.gather(files.write(run.storage, path, meter, tools))
+        if tools is not None and call.is_leader:  # only rank 0 knows yet that all ranks are done with the folder
+            tools.workspace.remove()
 
         # Round 4: rank 0 alone commits and prunes, and tells the others.
         verdict = None
@@ -126,6 +132,7 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
                 previous.manifest if previous else None,
                 save.replicas.rank_specific,
             )
+            manifest = tools.recorded_in(manifest) if tools else manifest
             visibility.await_files(call, run, path, manifest)
             extra_files, warnings = _write_extras(remarks.extras, run, path, meter)
             manifest = replace(manifest, info=remarks.info, extras=extra_files, left_out=save.left_out)
@@ -133,6 +140,8 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
             fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
             verdict = Verdict(fields, warnings + _warnings_about(manifest, written, writer))
         agreed: Verdict = call.broadcast(verdict)
+    if tools is not None:
+        tools.workspace.remove()
     created = datetime.fromisoformat(agreed.fields["created"])
     return Saved(Checkpoint(**{**agreed.fields, "path": path, "created": created}), agreed.warnings)
 
@@ -175,16 +184,18 @@ def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:
 
 
 def _claim_directory(save: Save, run: Run, reserve: Callable[[int], Claim]) -> tuple[str, Claim | None]:
-    call, storage, claim = save.call, run.storage, None
+    call, storage, tools, claim = save.call, run.storage, save.tools, None
     save.replicas.compare()
     if save.plan is not None:
-        claim = reserve(save.plan.size)
+        claim = reserve(save.plan.size + (tools.room_needed if tools else 0))
         call.on_failure(claim.abandon)
         claim.take()
+        subfolders.note(storage, claim.path, tools.paths if tools else ())
     path = storage.join(run.path, call.broadcast(claim and storage.split(claim.path)[1]))
     visibility.await_sight(call, run, storage.join(path, names.MARKER))
     if not call.is_leader:
-        call.on_failure(lambda: commit.withdraw(storage, path))
+        own = [name for _, name, _ in tools.share.to_write] if tools else []
+        call.on_failure(lambda: commit.withdraw(storage, path, own))
     return path, claim
 
 
@@ -198,7 +209,7 @@ def _write_extras(
         return files.write(run.storage, path, meter), []
     except OSError as error:
         with suppress(OSError):
-            extras.remove(run.storage, path)
+            subfolders.remove_noted(run.storage, path, EXTRAS)
         return (), [f"{path} was saved without its extras: {error}"]
     finally:
         files.discard()

@@ -10,7 +10,7 @@ from typing import Any
 from ckptkit.engine.collector import collector_paused
 from ckptkit.engine.copies import Copies
 from ckptkit.engine.holdings import Holdings
-from ckptkit.engine.saving import protocol
+from ckptkit.engine.saving import protocol, tool_files
 from ckptkit.engine.saving.alone import check_save_without_group
 from ckptkit.engine.saving.arguments import as_metrics
 from ckptkit.engine.saving.background import Background, make_up_for_failures
@@ -20,12 +20,14 @@ from ckptkit.engine.saving.protocol import Remarks, Save
 from ckptkit.engine.saving.room import Forecast, Outlook, warning_about_room
 from ckptkit.engine.tensors import host
 from ckptkit.engine.tensors.staging import Staging
+from ckptkit.engine.workspace import open_workspace
 from ckptkit.errors import abbreviate, logger, warn
 from ckptkit.ranks import Collective, Ranks
 from ckptkit.run.records import Checkpoint
 from ckptkit.run.rules import whole_number
 from ckptkit.run.writer import RunWriter
 from ckptkit.state.capture import capture, check_state
+from ckptkit.state.files import savers_in
 from ckptkit.storage.progress import Meter, size_text
 
 State = Mapping[str, Any]
@@ -109,8 +111,10 @@ class Saver:
             protocol.preflight(save, self._writer, Meter(on_advance=call.progress))
         self.copies.after_save(call)
         forecast = Forecast(save, state)
-        if call.is_leader and (warning := warning_about_room(self._writer, forecast.size_on_disk(), outlook)):
-            warn(warning)
+        if call.is_leader:
+            size = forecast.size_on_disk() + (tool_files.expected_size(self._writer) if savers_in(state) else 0)
+            if warning := warning_about_room(self._writer, size, outlook):
+                warn(warning)
         return forecast
 
     def prepare_buffer(self, forecast: Forecast) -> None:
@@ -164,11 +168,20 @@ class Saver:
         to_save = {name: value for name, value in state.items() if name == entry or not weights_only}
         check_save_without_group(self._ranks, self._writer.run, step, to_save, is_full=not weights_only)
         self._writer.go_on_from(self._holdings.position_of(state))
-        captured = capture(state, entry, weights_only=weights_only, alone=call.size == 1)
+        savers = savers_in(to_save)
+        own = {name: value for name, value in state.items() if name not in savers}
+        captured = capture(own, entry, weights_only=weights_only, alone=call.size == 1)
+        captured.tool_entries = list(savers)
         self.copies.before_save(call, is_trial=is_trial)
         save = protocol.plan_save(call, step, captured, self._writer, self._frozen, is_trial=is_trial)
         for message in captured.warnings:
             self._warn_once(message)
+        if savers and is_trial:  # a call of the tools would cost a whole save
+            workspace = open_workspace(call, self._writer.run, list(savers))
+            call.agree()
+            workspace.remove()
+        elif savers:
+            save.tools = tool_files.run_tools(call, step, savers, self._writer, entry)
         return save
 
     def _stage(self, save: Save, free_memory: int | None) -> bool:

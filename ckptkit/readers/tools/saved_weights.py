@@ -9,6 +9,7 @@ from ckptkit.errors import StateMismatchError, UnsupportedStateError, abbreviate
 from ckptkit.readers.tools.lazy_tree import Opaque, OpaqueModule, Tree, children_of, is_tensor
 from ckptkit.run.contents import Contents
 from ckptkit.run.formats.tree import Node
+from ckptkit.run.records import Committed
 
 USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
@@ -29,6 +30,8 @@ class SavedWeights:
     is_rank_specific: bool = False
     """The ranks had different weights under the same names, and these are one rank's."""
     warnings: list[str] = field(default_factory=list)
+    checkpoint: Committed | None = None
+    """The checkpoint of ckptkit's that they come from, whichever tool wrote their files."""
 
 
 def pick_weights(tree: Tree, path: str, key: str | None = None) -> Mapping[Any, Any]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import xxhash
 
 from ckptkit.errors import CheckpointError, FormatError, abbreviate
-from ckptkit.run.formats import bounded_json, frozen, infinities, lineage, shards
+from ckptkit.run.formats import bounded_json, frozen, infinities, lineage, shards, tool_paths
 from ckptkit.run.formats.bounded_json import count, field
 from ckptkit.run.formats.frozen import LeftOut
 from ckptkit.run.formats.infinities import Infinities
@@ -19,7 +19,7 @@ from ckptkit.run.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
 FORMAT_VERSION = 2
-FEATURES = frozenset({"frozen", "gradients", "instances", "packed-lists", "tensor-subclasses"})
+FEATURES = frozenset({"files", "frozen", "gradients", "instances", "packed-lists", "tensor-subclasses"})
 """What a manifest may list under `requires`."""
 MAX_SIZE = 128 << 20
 HASH = "xxh3-64"
@@ -47,10 +47,12 @@ class FileRecord:
     blocks: tuple[str, ...]
     rank: int | None = None
     """Whose shards and own state it holds. None for a file that serves all ranks."""
+    entry: str | None = None
+    """The entry of the state for which another tool wrote it. Its name is then a path within the checkpoint."""
 
     @property
     def holds_tensors(self) -> bool:
-        return self.role != "extras" and self.name.endswith(".safetensors")
+        return self.role != "extras" and self.entry is None and self.name.endswith(".safetensors")
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Manifest:
     info: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     extras: tuple[FileRecord, ...] = ()
     """The user's own files, by their paths within the checkpoint. No restore needs them."""
+    tool_entries: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    """The entries that other tools wrote, each with the paths of its empty folders. `files` has their files."""
     left_out: LeftOut | None = None
     infinities: Infinities | None = None
     """None if the writer did not count them."""
@@ -122,6 +126,8 @@ def dump(manifest: Manifest) -> bytes:
         "frozen": manifest.left_out and frozen.dump(manifest.left_out),
         "best": dict(manifest.best),
     }
+    if manifest.tool_entries:
+        body["tool_entries"] = {entry: {"empty_folders": paths} for entry, paths in manifest.tool_entries.items()}
     return seal(bounded_json.dump(body))
 
 
@@ -172,13 +178,18 @@ def parse(data: bytes) -> Manifest:
         lineage=None if body.get("lineage") is None else lineage.parse(body["lineage"]),
         info=_optional(body, "info", dict),
         extras=tuple(_parse_extra(name, file, block_size) for name, file in _optional(body, "extras", dict).items()),
+        tool_entries={
+            entry: _parse_folders(entry, record) for entry, record in _optional(body, "tool_entries", dict).items()
+        },
         left_out=None if body.get("frozen") is None else frozen.parse(body["frozen"]),
         infinities=None if body.get("infinities") is None else infinities.parse(body["infinities"]),
         checksum=data[len(OPENING) : len(OPENING) + 32].decode(),
     )
-    has_weights = any(file.holds_tensors for file in manifest.files_of("weights"))
-    lacks_tree = manifest.files_of("state") and all(file.holds_tensors for file in manifest.files_of("state"))
-    if not manifest.files or lacks_tree or has_weights != (manifest.weights_entry is not None):
+    has_weights = any(file.holds_tensors or file.entry is not None for file in manifest.files_of("weights"))
+    state_files = manifest.files_of("state")
+    lacks_tree = state_files and all(file.holds_tensors or file.entry is not None for file in state_files)
+    has_tools_files = {file.entry for file in manifest.files} - {None} == manifest.tool_entries.keys()
+    if not (manifest.files and has_tools_files) or lacks_tree or has_weights != (manifest.weights_entry is not None):
         raise FormatError("it does not list the files that it should")
     if sum(group.size for group in manifest.shards) > sum(file.size for file in manifest.files):
         raise FormatError("its shards are larger than its files")  # a reader allocates for them before it reads
@@ -190,17 +201,25 @@ def _optional(body: dict[str, Any], key: str, kind: type) -> Any:
 
 
 def _dump_file(file: FileRecord) -> dict[str, Any]:
-    owner = {} if file.rank is None else {"rank": file.rank}
+    owner = {key: value for key, value in {"rank": file.rank, "entry": file.entry}.items() if value is not None}
     return {"role": file.role, **owner, "size": file.size, "blocks": file.blocks}
 
 
 def _parse_file(name: str, record: Any, block_size: int) -> FileRecord:
-    if not _PLAIN_NAME.fullmatch(name):
+    entry = field(record, "entry", str) if type(record) is dict and "entry" in record else None
+    if not (_PLAIN_NAME.fullmatch(name) if entry is None else tool_paths.is_within(entry, name)):
         raise FormatError(f"{name[:200]!r} is not a plain file name")
     role, (size, blocks) = field(record, "role", str), parse_blocks(name, record, block_size)
-    if role not in ("weights", "state") or not size:
+    if role not in ("weights", "state") or (entry is None and not size):
         raise FormatError(f"{name} has an unknown role, or is empty")
-    return FileRecord(name, role, size, blocks, count(record, "rank") if "rank" in record else None)
+    return FileRecord(name, role, size, blocks, count(record, "rank") if "rank" in record else None, entry)
+
+
+def _parse_folders(entry: str, record: Any) -> tuple[str, ...]:
+    paths = tuple(field(record, "empty_folders", list))
+    if not all(tool_paths.is_within(entry, path) for path in paths):
+        raise FormatError("it names a folder outside its directory")
+    return paths
 
 
 def is_inside(path: Any) -> bool:
