@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import multiprocessing.util
 import os
 import random
 import shutil
@@ -30,6 +31,7 @@ if sys.platform == "linux":
 @pytest.fixture(autouse=True)
 def temporary(tmp_path_factory, monkeypatch):
     """TMPDIR, in which no test may leave anything."""
+    multiprocessing.util.get_temp_dir()  # the fork server's socket must outlast this folder
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
     yield folder
     assert not list(folder.glob(".ckptkit*"))
@@ -372,6 +374,14 @@ def test_a_loop_calls_the_tool_only_to_save_and_goes_on_from_a_roll_back(run):
         assert (tool.loaded, len(tool.folders)) == (numbered(2), 4)
         tool, files = entry()  # another tool holds nothing yet
         assert list(manager.steps({"engine": files}, 3)) == [] and tool.loaded is not None
+
+
+def test_a_frozen_base_that_was_not_saved_is_recognised_beside_files(manager):
+    (tool, files), base = entry(), torch.nn.Linear(2, 2)
+    base.weight.requires_grad_(False)
+    state = {"model": files, "base": ckptkit.Trainable(base, save_frozen=False)}
+    manager.save(1, state)
+    assert manager.restore(state).step == 1 and tool.loaded == CONTENTS
 
 
 def on_three_ranks(rank, root, directory, options, kind):

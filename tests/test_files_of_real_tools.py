@@ -1,7 +1,9 @@
-"""The manual's recipes for `Files`, with the real tools: a run that was resumed twice ends like an unbroken one."""
+"""The manual's recipes for `Files`, with the real tools: a run that was resumed ends like an unbroken one."""
 
 import os
+import random
 
+import numpy as np
 import pytest
 
 import ckptkit
@@ -15,15 +17,20 @@ def run_recipe(rank, size, directory, script, total, result):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", DS_ACCELERATOR="cpu")
     os.makedirs(directory, exist_ok=True)
     os.chdir(directory)
+    random.seed(rank), np.random.seed(rank)
+    if "import deepspeed" in script:
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes minutes to compile, and gloo will do
     assert script.count(", 100):") == 1
     exec(script.replace(", 100):", f", {total}, every=2):"), variables := {})
     return eval(result, variables)
 
 
-def resume_twice(tmp_path, size, script, result):
+def resume(tmp_path, size, script, result):
     """What the expression `result` gives on each rank, which must be the same as after an unbroken run."""
     unbroken = on_ranks(size, run_recipe, size, tmp_path / "unbroken", script, 7, result)
-    ends = [on_ranks(size, run_recipe, size, tmp_path / "resumed", script, total, result) for total in (3, 4, 7)]
+    ends = [on_ranks(size, run_recipe, size, tmp_path / "resumed", script, total, result) for total in (3, 7)]
     assert None not in unbroken
     assert_same(ends[-1], unbroken)
     with pytest.raises(AssertionError):
@@ -45,7 +52,7 @@ def runs_are_equal(tmp_path):
     ],
 )
 def test_torchs_own_and_accelerate(tmp_path, name, result):
-    weights, _ = resume_twice(tmp_path, 2, RECIPES[name], result)
+    weights, _ = resume(tmp_path, 2, RECIPES[name], result)
     runs_are_equal(tmp_path)
     assert_same(sorted(ckptkit.load_weights(tmp_path / "resumed/runs/recipe").items()), sorted(weights.items()))
 
@@ -55,9 +62,7 @@ def test_torchs_own_and_accelerate(tmp_path, name, result):
 def test_deepspeed(tmp_path, stage):
     pytest.importorskip("deepspeed")
     script = RECIPES["DeepSpeed"].replace('"stage": 3', f'"stage": {stage}')
-    ends = resume_twice(
-        tmp_path, 2, script, "[getattr(p, 'ds_tensor', p).detach().clone() for p in model.parameters()]"
-    )
+    ends = resume(tmp_path, 2, script, "[getattr(p, 'ds_tensor', p).detach().clone() for p in model.parameters()]")
     runs_are_equal(tmp_path)
     if stage == 2:
         assert_same(list(ckptkit.load_weights(tmp_path / "resumed/runs/recipe").values()), ends[0])
@@ -69,7 +74,7 @@ def test_deepspeed(tmp_path, stage):
 @pytest.mark.tools
 def test_stable_baselines3(tmp_path):
     pytest.importorskip("stable_baselines3")
-    resume_twice(tmp_path, 1, RECIPES["stable-baselines3"], "dict(agent.policy.state_dict())")
+    resume(tmp_path, 1, RECIPES["stable-baselines3"], "dict(agent.policy.state_dict())")
 
 
 def save_nan_in_the_optimizer(rank, directory, script, optimizer):

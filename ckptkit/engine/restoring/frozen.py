@@ -105,6 +105,7 @@ class FrozenSource:
         """The live tensors that a save would give the same names, shapes and dtypes."""
         left_out, weights_entry, tensors = self._contents.left_out, self._contents.manifest.weights_entry, {}
         holders = {name.partition("/")[0] for name in left_out} | {weights_entry}
+        holders -= self._contents.manifest.tool_entries.keys()
         entries = {name: value for name, value in state.items() if name.partition("/")[0] in holders}
         with suppress(UnsupportedStateError):  # matching says what is wrong with it
             tensors = capture(entries, weights_entry, weights_only=False, alone=True, is_live=False).tensors
