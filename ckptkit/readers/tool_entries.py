@@ -53,7 +53,8 @@ def open_weights(record: Committed, key: str | None, opened: ExitStack) -> Saved
 
 def select_model(folder: Folder, key: str | None) -> tuple[Format, str | None]:
     """The part of a tool's folder that has the model or the entry `key`, and what remains of `key` within it."""
-    found, chosen = None, identify(folder)
+    found: Format | None = None
+    chosen: Format = identify(folder)
     if type(chosen) is PlainFolder:  # it is known to be one checkpoint, whatever its name
         chosen, key = CompositeFolder.select(chosen, key, weights=True)
     while chosen is not found:
@@ -79,8 +80,8 @@ def _contents_of(record: Committed, entry: str, opened: ExitStack) -> dict[str, 
                 part.check_for_reading()
                 check_expansion(root := part.open().root)
                 contents[name] = root
-                for file in part.files():
-                    unopened.pop(file.path, None)
+                for each in part.files():
+                    unopened.pop(each.path, None)
     for path, file in unopened.items():
         checksum = xxhash.xxh3_64_hexdigest(" ".join(file.blocks).encode())
         contents[path[len(view.root) + 1 :]] = f"a file of {file.size:,} bytes with the checksum {checksum}"
