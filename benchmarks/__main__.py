@@ -51,7 +51,7 @@ SUITES = {
     "long-mirror": long_mirror.costs,
     "copy": mirror.beside_rclone,
     "auto-run": mirror.auto_run,
-    "earlier-release": earlier_release.saving,
+    "earlier-release": earlier_release.costs,
     "faults": faults.beside_peers,
 }
 
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every sample here")
     parser.add_argument("--chart", type=Path, help="draw the save and restore suites here")
     parser.add_argument("--minio", default="minio", help="the MinIO program, for the suites that use a store")
-    parser.add_argument("--earlier", default="afebbd2", metavar="COMMIT", help="for the earlier-release suite")
+    parser.add_argument("--earlier", default="f9c7283", metavar="COMMIT", help="for the earlier-release suite")
     options = parser.parse_args()
     suites = options.suites or list(SUITES)
     if not set(suites) <= set(SUITES) or (options.chart and not {"save", "restore"} <= set(suites)):
