@@ -11,6 +11,7 @@ from torch import Tensor
 from ckptkit.readers.tools.lazy_tree import ChunkedTensor, LazyTensor, StridedTensor, row_major_strides
 from ckptkit.run.formats.shards import Box
 from ckptkit.state import torch_private
+from ckptkit.state.devices.accelerator import HOST
 from ckptkit.state.devices.lazy import read_tensor, torch_dtype
 
 _VIEWS_OF_THE_WHOLE = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -84,19 +85,28 @@ class _Deferred(Tensor):
 
 
 class _DeferredNumbers(_Deferred):
-    """A deferred vector that is copied in small pieces, since each takes twice its size on the way."""
+    """A deferred vector that is copied in small pieces, since each takes twice its size on the way.
+
+    What a save does with it never reaches `__torch_dispatch__`, whose first use makes torch import DTensor and SymPy.
+    """
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
-        if operation.overloadpacket is torch.ops.aten.to:  # mostly it has nothing to convert
-            return operation.decompose(*arguments, **(options or {}))
-        if operation is not torch.ops.aten.copy_.default or arguments[0].shape != arguments[1].shape:
-            return super().__torch_dispatch__(operation, types, arguments, options)
-        target, source = arguments[:2]
-        for start in range(0, len(source), _NUMBERS_AT_A_TIME):
-            piece = target[start : start + _NUMBERS_AT_A_TIME]
-            piece.copy_(source.read(Box((source.box.offset[0] + start,), (len(piece),))))
-        return target
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
+        padded: list[Any] = [*arguments, None, None]
+        first, second = padded[:2]
+        if function is Tensor.detach or (function is Tensor.to and arguments[1:] == (HOST,) and not options):
+            return first
+        if function is Tensor.__getitem__:
+            index = second[0] if type(second) is tuple and len(second) == 1 else second
+            if type(index) is slice and index.step is None:
+                part = range(first.box.offset[0], first.box.offset[0] + first.box.size[0])[index]
+                return cls(first.read, first.dtype, Box((part.start,), (len(part),)))
+        if function is Tensor.copy_ and type(second) is cls and first.shape == second.shape:
+            for start in range(0, len(first), _NUMBERS_AT_A_TIME):
+                piece = first[start : start + _NUMBERS_AT_A_TIME]
+                piece.copy_(second.read(Box((second.box.offset[0] + start,), (len(piece),))))
+            return first
+        return torch_private.NO_TORCH_FUNCTION(function, types, arguments, options or {})
 
 
 def _with_values(argument: Any) -> Any:
