@@ -126,12 +126,57 @@ def test_a_layer_that_was_trained_and_that_the_script_now_freezes_warns(run):
     assert warning.startswith("model.0.weight, model.0.bias were trainable at the save") and "requires_grad_" in warning
 
 
+class Forgetful:
+    def __init__(self):
+        self.count = 0
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
 def test_an_object_with_nothing_to_save_warns_once(run):
-    (warning,) = job(run / "a", 4, metric=torchmetrics.MeanMetric())[0]
-    assert "state['metric'] has nothing to save" in warning and "persistent(True)" in warning
-    (metric := torchmetrics.MeanMetric()).persistent(True)
-    quiet = {"metric": metric, "loss": nn.CrossEntropyLoss(), "scaler": torch.amp.GradScaler("cpu", enabled=False)}
-    assert job(run / "b", 4, **quiet)[0] == []
+    (warning,) = job(run / "a", 4, counter=Forgetful())[0]
+    assert "state['counter'] has nothing to save" in warning
+    quiet = {"loss": nn.CrossEntropyLoss(), "scaler": torch.amp.GradScaler("cpu", enabled=False)}
+    assert job(run / "b", 4, metric=torchmetrics.MeanMetric(), **quiet)[0] == []
+
+
+def persistent_accuracy():
+    (metric := torchmetrics.Accuracy("binary")).persistent(True)
+    return metric
+
+
+METRICS = {
+    "sums": lambda: torchmetrics.Accuracy("binary"),
+    "persistent": persistent_accuracy,
+    "lists": lambda: torchmetrics.AUROC("binary"),
+    "shared work": lambda: torchmetrics.MetricCollection(
+        [torchmetrics.Precision("binary"), torchmetrics.Recall("binary")]
+    ),
+}
+
+
+@pytest.mark.parametrize("new_metric", METRICS.values(), ids=METRICS)
+def test_a_metric_goes_on_adding_up_after_a_resume(run, new_metric):
+    def score(place, total):
+        state = {"model": nn.Linear(2, 2), "metric": new_metric()}
+        with CheckpointManager(run / place) as manager:
+            for step in manager.steps(state, total, every=3):
+                draws = torch.rand(2, 9, generator=torch.Generator().manual_seed(step))
+                state["metric"].update(draws[0], draws[1] > 0.5)
+        return state["metric"].compute()
+
+    score("resumed", 3)
+    assert_same(score("resumed", 6), score("whole", 6))
+
+
+def test_the_tallies_of_another_metric_are_refused(manager):
+    manager.save(1, {"model": nn.Linear(2, 2), "metric": torchmetrics.MeanMetric()})
+    with pytest.raises(StateMismatchError, match="adds up other things than the state of a MeanMetric"):
+        manager.restore({"model": nn.Linear(2, 2), "metric": torchmetrics.Accuracy("binary")})
 
 
 def test_weights_that_would_save_no_parameter_are_refused(manager):

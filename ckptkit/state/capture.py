@@ -22,9 +22,9 @@ from ckptkit.state import (
     rng,
     saved_gradients,
     settings,
+    tallies,
 )
 from ckptkit.state.encode import Encoder
-from ckptkit.state.libraries import is_instance
 from ckptkit.state.parameter_names import ParameterNames
 from ckptkit.state.table import Freezing, Spread, TensorEntry
 from ckptkit.state.walk import Marker, Path, PerRank, check_sharing, is_stateful, show, without_proxy
@@ -162,8 +162,18 @@ class _ObjectEncoder:
             captured.partitions[show(path)] = partition
             return node, about
         state = loaders.state_dict_of(value)
-        if remedy := _why_nothing_is_saved(value, state):
-            captured.warnings.append(f"{show(path)} has nothing to save, so a resume will start it afresh. {remedy}")
+        if (
+            isinstance(value, nn.Module)
+            and isinstance(state, Mapping)
+            and not state
+            and (added_up := tallies.of(value))
+        ):
+            return self.encoder.encode(added_up, path), {"class": type(value).__name__, "kind": tallies.KIND}
+        if _saves_none_of_its_data(value, state):
+            captured.warnings.append(
+                f"{show(path)} has nothing to save, so a resume will start it afresh. "
+                "Have its state_dict() return its data."
+            )
         if isinstance(value, nn.Module) and self.encoder.table.in_weights and any(True for _ in value.parameters()):
             captured.saves_parameters = captured.saves_parameters or not modules.saves_no_parameter(value, state)
         if isinstance(value, nn.Module) and modules.has_named_keys(state):
@@ -176,15 +186,11 @@ class _ObjectEncoder:
         return self.encoder.encode(state, path), {"class": type(value).__name__}
 
 
-def _why_nothing_is_saved(value: Any, state: Any) -> str | None:
-    """The way forward, for an object that holds data and whose `state_dict()` is empty."""
-    if not (state is None or (isinstance(state, Mapping) and not state)) or isinstance(value, torch.amp.GradScaler):
-        return None
-    if isinstance(value, nn.Module):
-        has_metric = any(is_instance(each, "torchmetrics.metric", "Metric") for each in value.modules())
-        return "Call persistent(True) on it." if has_metric else None
+def _saves_none_of_its_data(value: Any, state: Any) -> bool:
+    is_empty = state is None or (isinstance(state, Mapping) and not state)
+    if not is_empty or isinstance(value, torch.amp.GradScaler | nn.Module):
+        return False
     attributes = getattr(value, "__dict__", {}).values()
-    holds_data = any(
+    return any(
         isinstance(each, int | float | list | dict | torch.Tensor) and type(each) is not bool for each in attributes
     )
-    return "Have its state_dict() return its data." if holds_data else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ckptkit.state import loaders, modules, optimizers, parallelism
+from ckptkit.state import loaders, modules, optimizers, parallelism, tallies
 from ckptkit.state.instances import SavedInstance
 from ckptkit.state.module_matching import plan_module
 from ckptkit.state.optimizer_matching import plan_optimizer
@@ -25,6 +25,13 @@ def plan_object(plan: Plan, placer: Placer, names: ParameterNames, live: Any, sa
     parallelism.refuse_unsupported(live, path)
     if saved is None or (isinstance(live, torch.amp.GradScaler) and live.is_enabled() and state == {}):
         plan.missing(f"{show(path)} (saved empty)")
+    elif kind == tallies.KIND:
+        if isinstance(live, nn.Module) and tallies.names(tallies.of(live)) == tallies.names(state):
+            plan.loaded_entries.add(path[0])
+            state = placer.place(state, None)
+            plan.add(Stage.OTHERS, path, lambda: tallies.load(live, state))
+        else:
+            plan.conflict(f"{show(path)} is a {type(live).__name__} that adds up other things than {describe(saved)}")
     elif isinstance(live, nn.Module) and modules.has_named_keys(present := live.state_dict()):
         if kind != "optimizer" and modules.has_named_keys(state):
             plan_module(plan, placer, live, present, state, path, from_plain_data=kind is None)
