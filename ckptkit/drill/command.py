@@ -93,13 +93,15 @@ def _add_descendants(family: dict[psutil.Process, None]) -> None:
 
 def _kill(family: dict[psutil.Process, None]) -> None:
     """Parents first, so that none starts anything new when its child dies."""
-    for process in list(family):
-        with suppress(psutil.Error):
-            process.suspend()
-            family |= dict.fromkeys(process.children(recursive=True))
-    for process in family:
-        with suppress(psutil.Error):
-            process.kill()
+    try:
+        for process in list(family):
+            with suppress(psutil.Error):
+                process.suspend()
+                family |= dict.fromkeys(process.children(recursive=True))
+    finally:  # Ctrl-C must not leave them suspended
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
     for process in list(family)[1:]:
         with suppress(psutil.Error):
             deadline = time.monotonic() + 10

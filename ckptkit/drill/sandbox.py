@@ -18,6 +18,7 @@ from typing import Any, NoReturn, cast
 
 import xxhash
 
+from ckptkit.drill.inside import scratch
 from ckptkit.errors import CheckpointError
 from ckptkit.run.directory import Run
 from ckptkit.storage import Storage, locate
@@ -26,8 +27,8 @@ VARIABLE = "CKPTKIT_DRILL"
 ORDERS, REPORT, ERROR, RUNS = "orders.json", "report.json", "error.txt", "runs"
 
 _SECONDS_TO_AWAIT_THE_END = 60
-# As in drill/inside/scratch.py and drill/startup/sitecustomize.py.
-_SCRATCH_VARIABLE, _CHANGES, _REDIRECTION = "CKPTKIT_DRILL_SCRATCH", "new", "_ckptkit_drill"
+_REDIRECTION = "_ckptkit_drill"
+"""The name under which drill/startup/sitecustomize.py loads drill/inside."""
 _URLS, _HALFWAY = "urls", "files-at-halfway-"
 
 
@@ -72,7 +73,7 @@ class Sandbox:
 
     def place_of_url(self, storage: Storage, url: str, *, is_saving: bool) -> tuple[Storage, str]:
         """Where `ckptkit.save` and `load` find a URL, which the redirection of local files does not reach."""
-        stand_in = self.folder.parent / _CHANGES / _URLS / _name_for(storage, url)
+        stand_in = self.folder.parent / scratch.CHANGES / _URLS / _name_for(storage, url)
         if is_saving:
             stand_in.parent.mkdir(parents=True, exist_ok=True)
             stand_in.with_suffix(".txt").write_text(url, "utf-8")
@@ -83,7 +84,7 @@ class Sandbox:
 
         Every rank calls it. The first makes the copy, and the others wait, so that none writes its next step into it.
         """
-        if _SCRATCH_VARIABLE not in os.environ:
+        if scratch.VARIABLE not in os.environ:
             return
         import filelock  # here, since only a drill needs it this early
 
@@ -91,7 +92,7 @@ class Sandbox:
             if not (copy := self.folder / f"{_HALFWAY}{number}").exists():
                 for earlier in self.folder.glob(f"{_HALFWAY}*"):
                     shutil.rmtree(earlier, ignore_errors=True)
-                copy_files(self.folder.parent / _CHANGES, copy)
+                copy_files(self.folder.parent / scratch.CHANGES, copy)
 
     def finish(self, report: Report | None) -> NoReturn:
         """Hand in the report, if this rank has it, and end the process without running any more of the script."""
@@ -182,7 +183,7 @@ def _enter(folder: str) -> Sandbox:
         ) from None
     earlier_hook, sys.excepthook = sys.excepthook, note_error
     sandbox = Sandbox(Path(folder), orders)
-    if _SCRATCH_VARIABLE in os.environ and _REDIRECTION not in sys.modules:
+    if scratch.VARIABLE in os.environ and _REDIRECTION not in sys.modules:
         problem = (
             "its Python skipped the drill's start-up code, as -I, -E and -S make it do, so its writes would be real"
         )

@@ -10,7 +10,9 @@ from ckptkit.ranks import exit_hooks
 from ckptkit.run.notes import JobState
 
 
-class Places(Protocol):
+class Destinations(Protocol):
+    """What a job asks of the places that its saves go to."""
+
     def catch_up(self) -> None:
         """On every rank, for a job with no step left: give each place what it lacks."""
 
@@ -27,7 +29,7 @@ class Places(Protocol):
 class Ending:
     """One job's record in its places."""
 
-    def __init__(self, places: Places, background: Background) -> None:
+    def __init__(self, places: Destinations, background: Background) -> None:
         self._places, self._background, self._pid = places, background, os.getpid()
         self._is_open = False
 

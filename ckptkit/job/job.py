@@ -13,7 +13,7 @@ from ckptkit.engine.saving.background import Background
 from ckptkit.engine.saving.room import Outlook
 from ckptkit.errors import CheckpointError, DirectoryInUseError, NoCheckpointError, Preempted, RankError, tell, warn
 from ckptkit.job import workers
-from ckptkit.job.ending import Ending, Places
+from ckptkit.job.ending import Destinations, Ending
 from ckptkit.job.schedule import Clock, Deadline, Schedule
 from ckptkit.job.signals import Preemption, foremost
 from ckptkit.job.slips import KnownOptimizers, StateDictCopies
@@ -53,7 +53,7 @@ class Collaborators:
     ranks: Ranks
     holdings: Holdings
     saver: Saves
-    places: Places
+    places: Destinations
     restore: Callable[[State, Checkpoint | None], Checkpoint | None]
     """Restores a checkpoint, or for None the newest good one. It returns None on a first run."""
     must_wait: Callable[[], bool] | None = None

@@ -118,11 +118,11 @@ class Encoder:
         """A long sequence whose numbers go into tensors. Not among the weights, whose file other tools read."""
         kind, table = type(sequence), self.table
         items = list(sequence) if kind is deque else sequence
-        runs = [] if table.in_weights else list(packing.runs_in(items))
-        if not any(run.dtype for run in runs):
+        stretches = [] if table.in_weights else list(packing.stretches_in(items))
+        if not any(stretch.dtype for stretch in stretches):
             return None
         outer, parts = (table.scan_for_nan, table.spread), []
-        for start, stop, dtype in runs:
+        for start, stop, dtype in stretches:
             if dtype is None:
                 elements = partial(self._elements, items[start:stop], path, start)
                 parts.append(elements() if kind is tuple else self.without_counterpart(elements))

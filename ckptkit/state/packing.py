@@ -9,12 +9,12 @@ import torch
 SHORTEST = 4096
 """The fewest items of a sequence that is packed."""
 
-_LONGEST_RUN = 1 << 20
+_LONGEST_STRETCH = 1 << 20
 """So that a restore can let go of the numbers that it has unpacked."""
 _INT64 = range(-(2**63), 2**63)
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """A slice of a sequence, and the dtype that holds each of its items exactly, if there is one."""
 
     start: int
@@ -40,17 +40,17 @@ class PackedList:
         return target
 
 
-def runs_in(items: Sequence[Any]) -> Iterator[Run]:
-    """Cut a sequence into runs. An item of another type keeps only its neighbours from being packed."""
-    run = Run(0, 0, None)
+def stretches_in(items: Sequence[Any]) -> Iterator[Stretch]:
+    """Cut a sequence into stretches. An item of another type keeps only its neighbours from being packed."""
+    stretch = Stretch(0, 0, None)
     for start in range(0, len(items), SHORTEST):
         piece = items[start : start + SHORTEST]
         dtype = _dtype_of(piece)
-        if start and (dtype != run.dtype or start - run.start >= _LONGEST_RUN):
-            yield run
-            run = Run(start, start, None)
-        run = Run(run.start, start + len(piece), dtype)
-    yield run
+        if start and (dtype != stretch.dtype or start - stretch.start >= _LONGEST_STRETCH):
+            yield stretch
+            stretch = Stretch(start, start, None)
+        stretch = Stretch(stretch.start, start + len(piece), dtype)
+    yield stretch
 
 
 def _dtype_of(piece: Sequence[Any]) -> torch.dtype | None:

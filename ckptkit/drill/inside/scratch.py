@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 VARIABLE = "CKPTKIT_DRILL_SCRATCH"
+CHANGES = "new"
 
 COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
 """Variables that must name a real directory, since compilers write there natively."""
@@ -15,7 +16,7 @@ _SECONDS_TO_AWAIT_THE_END = 60
 class Scratch:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.changes = os.path.join(path, "new")
+        self.changes = os.path.join(path, CHANGES)
         """All that the script has written. A resume starts with a copy of it from halfway."""
         self.files = os.path.join(self.changes, "files")
         self.temporary = os.path.join(self.changes, "tmp")
