@@ -23,6 +23,7 @@ from ckptkit.errors import (
     StateMismatchError,
     UnsupportedStateError,
 )
+from ckptkit.job import workers as _workers  # noqa: F401  # before the program starts any
 from ckptkit.run.version import VERSION as __version__  # noqa: F401
 
 if _typing.TYPE_CHECKING:

@@ -33,9 +33,9 @@ def limit_files(size):
 
 
 def record_endings():
-    from ckptkit.engine.saving.saver import Saver
+    from ckptkit.engine.copies import Copies
 
-    Saver.record_ending = lambda _, state, error=None: print("recorded", state, error)
+    Copies.record_ending = lambda _, state, error=None: print("recorded", state, error)
 
 
 def failed_save(then):

@@ -27,9 +27,15 @@ from tests.test_sharding import train as train_on_ranks
 
 
 def hold_writes(patch):
-    """Writes wait until the event that it returns is set."""
+    """Writes in the background wait until the event that it returns is set."""
     gate, write_block = threading.Event(), FileWriter.write_block
-    patch(FileWriter, "write_block", lambda *arguments: (gate.wait(60), write_block(*arguments)))
+
+    def held(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            gate.wait(60)
+        write_block(*arguments)
+
+    patch(FileWriter, "write_block", held)
     return gate
 
 
@@ -247,7 +253,7 @@ def test_callbacks_may_use_managers_while_the_next_save_starts(run, monkeypatch)
     assert sorted(loaded) == [1, 1, 7]
 
 
-def test_a_child_forked_during_a_background_save_can_use_the_manager(manager, gate):
+def test_a_child_forked_during_a_background_save_can_use_the_manager(run, manager, gate):
     gate.set()
     manager.save(1, marked(1))
     gate.clear()
@@ -259,7 +265,7 @@ def test_a_child_forked_during_a_background_save_can_use_the_manager(manager, ga
             future.result()
         manager.close()
 
-    while not os.path.exists(manager._run.path + "/step-00000002/.incomplete"):
+    while not os.path.exists(run / "step-00000002/.incomplete"):
         time.sleep(0.01)
     child = multiprocessing.get_context("fork").Process(target=evaluate)
     child.start()

@@ -206,7 +206,7 @@ def test_the_users_own_sitecustomize_runs_and_is_redirected(home, monkeypatch):
 
 def test_a_job_script_may_replace_pythonpath():
     code = "import os, sys; open('old.txt', 'w'); assert 'torch' not in sys.modules"
-    result = drill("env", f"PYTHONPATH={Path(sandbox.__file__).parents[1]}", sys.executable, "-c", code)
+    result = drill("env", f"PYTHONPATH={Path(sandbox.__file__).parents[2]}", sys.executable, "-c", code)
     assert "ended without training" in result["headline"] and result["files"] == {os.path.abspath("old.txt"): "written"}
 
 

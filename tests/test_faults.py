@@ -66,7 +66,7 @@ def test_a_full_disk_is_seen_before_writing_and_after_sweeping(small_disk, monke
     with pytest.raises(OSError, match=r"needs 13,\d+,\d+ bytes") as caught:
         manager.save(2, state(13))
     assert caught.value.errno == errno.ENOSPC
-    monkeypatch.setattr(LocalStorage, "free_space", lambda self, directory: None)
+    monkeypatch.setattr(LocalStorage, "free_space", lambda *arguments, **options: None)
     with pytest.raises(OSError, match=r"No space left.*model.safetensors"):
         manager.save(2, state(13))
     assert tree_of(small_disk) == before

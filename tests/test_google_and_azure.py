@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 from contextlib import ExitStack
 from datetime import timedelta
 
@@ -159,6 +160,9 @@ def test_a_zonal_bucket_shows_no_unfinished_file_at_any_moment(store, place):
     old = whole[".model.pt.backup-1"]
     assert {"run/.run.json", "run/step-00000001/manifest.json"} < whole.keys() and len(seen) > 10
     for key, data in itertools.chain.from_iterable(each.items() for each in seen):
+        if key.endswith(".run.json"):  # it changes with the first commit
+            assert json.loads(data).keys() == json.loads(whole[key]).keys()
+            continue
         assert key.endswith((".tmp", ".incomplete")) or data == whole[key] or (key, data) == ("model.pt", old)
     assert_same((place.load("model.pt"), place.manager().load()), (LARGE, LARGE))
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import pickle
 import uuid
 from collections import deque, namedtuple
 
@@ -14,6 +13,7 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 
+import ckptkit
 from ckptkit import CheckpointWarning, StateMismatchError, UnsupportedStateError
 from tests.support import assert_same, make_state, plain
 
@@ -192,11 +192,15 @@ def test_a_class_that_was_renamed_or_gained_a_field_or_is_read_as_a_dict(manager
     assert (later.tokens, later.epochs, as_dict) == (4, 9, {"tokens": 4, "inner": None})
 
 
-def test_a_checkpoint_that_an_earlier_release_pickled_still_loads(manager):
-    checkpoint = manager.save(1, {})
-    del vars(checkpoint)["info"], vars(checkpoint)["pinned"]
-    unpickled = pickle.loads(pickle.dumps(checkpoint))
-    assert (unpickled.info, unpickled.pinned) == ({}, False) and unpickled == manager.checkpoints()[0]
+def test_ckptkits_own_classes_open_under_the_names_that_a_release_stored(manager, monkeypatch):
+    state = {"best": manager.save(1, {}), "rule": ckptkit.Best("loss", "min")}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(ckptkit.Checkpoint, "__module__", "ckptkit.catalog.records")
+        earlier.setattr(ckptkit.Best, "__module__", "ckptkit.catalog.rules")
+        manager.save(2, state)
+    with torch.serialization.safe_globals([ckptkit.Checkpoint, ckptkit.Best]):
+        manager.restore(restored := {"best": None, "rule": None})
+    assert restored == state
 
 
 @dataclasses.dataclass

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ckptkit import CheckpointManager, DirectoryInUseError, Preempted
+from ckptkit.engine.copies import Copies
 from ckptkit.engine.holdings import Holdings
 from ckptkit.engine.saving.background import Background
-from ckptkit.engine.saving.saver import Saver
 from ckptkit.job.job import Collaborators, Job, Settings
 from ckptkit.job.schedule import Deadline, Schedule
 from ckptkit.ranks import Ranks
@@ -164,7 +164,7 @@ def test_ranks_agree_on_waiting_and_on_going_on_after_a_handler():
 @pytest.fixture
 def endings(monkeypatch):
     recorded = []
-    monkeypatch.setattr(Saver, "record_ending", lambda _, state, error=None: recorded.append((state, type(error))))
+    monkeypatch.setattr(Copies, "record_ending", lambda _, state, error=None: recorded.append((state, type(error))))
     return recorded
 
 

@@ -198,7 +198,7 @@ def _finish_at_exit() -> None:
     with ExitStack() as finishing:
         for link in [link for link in _links if link.pid == os.getpid()]:
             finishing.callback(link.close)
-            if not link.is_reported:
+            if not (link.is_reported or link.copier.is_at_rest):
                 finishing.callback(_wait_at_exit, link)
 
 

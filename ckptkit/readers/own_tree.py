@@ -132,6 +132,8 @@ def _convert(node: Node, contents: Contents) -> Any:
     if inner := next((key for key in ("of", "items") if key in node), None):
         return Labelled("tensor" if kind == "view" else kind, _convert(node[inner], contents), node.get("dtype"))
     parts = {key: _convert(child, contents) for key, child in node.items() if key not in _NOT_CONTENTS}
+    if kind == "instance" and len(parts) != 1:
+        raise ValueError("an instance has either attributes or a state")
     if kind == "own_shard":
         parts["local"] = Labelled("rank 0's shard", parts["local"])
     labels = node.get("about", node)

@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ckptkit.errors import DamageError, DirectoryInUseError
@@ -132,9 +132,10 @@ class RunWriter:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT) and self.run.storage.upload_delay(self.run.path):
-                self.home.anchor = self.home.anchor or self._verify_way_back(Meter())
-                self.prune(Meter(), Hold.UPLOADED)
+            with suppress(OSError):  # the first error is the one that names the cause
+                if error.errno in (errno.ENOSPC, errno.EDQUOT) and self.run.storage.upload_delay(self.run.path):
+                    self.home.anchor = self.home.anchor or self._verify_way_back(Meter())
+                    self.prune(Meter(), Hold.UPLOADED)
             raise
 
     def metrics_never_saved(self) -> list[str]:

@@ -28,6 +28,13 @@ _LIBRARY_BASES: dict[tuple[str, str], Kind] = {
 _LIBRARY_CODE = ("builtins", "dataclasses", "attr.", "pydantic.", "omegaconf.", "transformers.")
 _FIELDS_GIVEN = "__pydantic_fields_set__"
 
+_MOVED = {
+    "ckptkit.catalog.records.Checkpoint": "ckptkit.run.records.Checkpoint",
+    "ckptkit.mirror.place.Mirror": "ckptkit.run.mirror.Mirror",
+    **{f"ckptkit.catalog.rules.{name}": f"ckptkit.run.rules.{name}" for name in ("Best", "Every", "Last")},
+}
+"""ckptkit's own classes, by the names that they have in stored checkpoints."""
+
 
 @dataclass
 class SavedInstance:
@@ -68,7 +75,8 @@ def name_of(cls: type) -> str:
 def allowed_classes() -> dict[str, type]:
     """The classes that the program has given to `torch.serialization.add_safe_globals`, by name."""
     pairs = (each if isinstance(each, tuple) else (each, None) for each in torch.serialization.get_safe_globals())
-    return {name: cls for cls, alias in pairs if isinstance(cls, type) for name in (name_of(cls), alias) if name}
+    allowed = {name: cls for cls, alias in pairs if isinstance(cls, type) for name in (name_of(cls), alias) if name}
+    return allowed | {stored: allowed[name] for stored, name in _MOVED.items() if name in allowed}
 
 
 def is_ordinary(cls: type) -> bool:

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import math
 import os
 import random
@@ -193,6 +194,10 @@ def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
             cases += 1
 
 
+def notes_lag(place):
+    return not json.loads(place.files(RUN)[".run.json"])["has_committed"] and place.verify(RUN).ok
+
+
 def test_a_failed_save_is_never_swallowed_leaves_no_litter_and_can_be_made_again(tmp_path):
     assert Place(str(tmp_path)).storage.can_rename(str(tmp_path))  # runs the trials, whose own writes may be refused
     for number in itertools.count():
@@ -201,8 +206,8 @@ def test_a_failed_save_is_never_swallowed_leaves_no_litter_and_can_be_made_again
         acknowledged = fault.strike(place, lambda _, manager=manager: manager.save(1, marked(1)).step, 0)
         if not fault.failed:
             break
-        # A look at what has been committed may fail without harm.
-        assert not acknowledged or fault.failed[0] in ("entries", "open", "read_into"), fault
+        # A look may fail without harm, and so may the update of the run's notes once the save is committed.
+        assert not acknowledged or fault.failed[0] in ("entries", "open", "read_into") or notes_lag(place), fault
         assert steps_of(manager) == [1] or not place.names(RUN)
         manager.save(1, marked(1))
         assert steps_of(manager) == [1]

@@ -214,6 +214,7 @@ def test_shards_that_claim_terabytes_are_refused_before_any_is_allocated(run):
 def test_a_module_whose_attributes_are_nonsense(run, attributes):
     state = build(True)
     save_with_spoiled_tree(run, state, lambda entries: entries["model"]["state"]["attributes"].update(map=attributes))
+    state["model"].register_load_state_dict_pre_hook(lambda *_: None)  # which is what `_metadata` is for
     with pytest.raises(ckptkit.CheckpointError, match=r"cannot be (matched|rebuilt)"):
         ckptkit.CheckpointManager(run).restore(state)
 

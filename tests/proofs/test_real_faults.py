@@ -152,7 +152,7 @@ def test_ext4_copied_right_after_a_save_returns(image, torture, tally):
 
 def test_ext4_filled_up(image, monkeypatch, torture, tally):
     directory = image[1]
-    monkeypatch.setattr(type(Place(str(directory)).storage), "free_space", lambda *arguments: None)
+    monkeypatch.setattr(type(Place(str(directory)).storage), "free_space", lambda *arguments, **options: None)
     with CheckpointManager(directory / "run", keep=Last(1)) as manager:
         acknowledged, failures = manager.save(1, state_of(1, 9000)).step, 0
         ckptkit.save(state_of(1, 9000), directory / "model.pt")
