@@ -290,3 +290,57 @@ def test_a_state_dict_that_is_never_renewed_is_refused_unless_it_is_a_snapshot(t
     train(CheckpointManager(tmp_path / "renewed"), state, model, 4, lambda _: state.update({name: live.state_dict()}))
     train(CheckpointManager(tmp_path / "snapshot"), state | {"live": live}, model, 4)
     assert step_dirs(tmp_path / "renewed") == step_dirs(tmp_path / "snapshot") == ["step-00000002", "step-00000004"]
+
+
+@pytest.mark.parametrize("when", ["before the loop", "in the body"])
+def test_a_teacher_from_another_run_leaves_the_students_random_numbers_alone(run, when):
+    CheckpointManager(run / "teacher").save(1, {"model": counter(), "tokens": 1})
+
+    def draws(name, total):
+        def read_teacher():
+            CheckpointManager(run / "teacher").restore({"model": teacher})
+
+        torch.manual_seed(1)
+        state, teacher = {"model": counter(), "draws": []}, counter()
+        with CheckpointManager(run / name) as manager:
+            manager.restore(state)
+            if when == "before the loop":
+                read_teacher()
+            for _ in manager.steps(state, total):
+                if when == "in the body":
+                    read_teacher()
+                state["draws"].append(torch.rand(1).item())
+        return state["draws"]
+
+    draws("resumed", 2)
+    assert draws("resumed", 4) == (whole := draws("whole", 4)) and len(set(whole)) == 4
+
+
+@pytest.mark.parametrize("restores_first", [False, True])
+@pytest.mark.parametrize("stop", [2, 4, 6, 8])
+def test_a_script_with_two_loops_resumes_exactly_in_either(run, stop, restores_first):
+    def script(name, stop=None):
+        torch.manual_seed(0)
+        state = {"model": (model := counter())}
+        with CheckpointManager(run / name) as manager:
+            if restores_first:
+                manager.restore(state)
+            train(manager, state, model, min(4, stop or 4))
+            if stop and stop <= 4:
+                return None
+            model.weight.data *= 10
+            student = nn.Linear(1, 1)
+            train(
+                manager, state | {"student": student}, model, stop or 8, lambda _: student.bias.data.add_(torch.rand(1))
+            )
+        return model.weight.item(), student.bias.item()
+
+    script("resumed", stop)
+    assert script("resumed") == script("whole")
+
+
+def test_a_break_says_which_steps_are_not_saved(manager, capfd):
+    for step in manager.steps({"model": counter()}, 99, every=5):
+        if step == 8:
+            break
+    assert "left in step 8, and has saved no step after 5" in capfd.readouterr().err

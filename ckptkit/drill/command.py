@@ -81,7 +81,8 @@ def _explain(status: int | None, timeout: float, orders: Orders) -> Report:
         return Report(f"it ended before step {orders.end}", is_fault=True)
     return Report(
         f"it ended without training {orders.steps} steps in a loop over CheckpointManager.steps(). Either it never "
-        "calls steps(), or it leaves that loop early, or its launcher dropped the environment"
+        "calls steps(), or it leaves that loop early (then ask for fewer --steps), or its launcher "
+        "dropped the environment"
     )
 
 

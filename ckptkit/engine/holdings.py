@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ckptkit.errors import CheckpointError, abbreviate
 from ckptkit.run.records import Checkpoint
@@ -27,6 +27,14 @@ class _Origin:
     """Whether a loop has changed the objects since."""
     plain_state: State | None = None
     """The state itself, if it has no object to be known by."""
+    ended_loop: "EndedLoop | None" = None
+
+
+class EndedLoop(NamedTuple):
+    """A loop that has ended on some objects, whether or not it had a step to train."""
+
+    total: int
+    has_restored: bool
 
 
 class _Held(NamedTuple):
@@ -46,6 +54,9 @@ class Start(NamedTuple):
 
 class Holdings:
     """A loop or a save goes on from a checkpoint only if its very weights hold that checkpoint."""
+
+    _drawing: ClassVar[list[Identity]] = []
+    """The weights that the process's global generators go with: they are in training, or were restored for it."""
 
     def __init__(self, weights_entry: str | None) -> None:
         self.weights_entry = weights_entry
@@ -91,11 +102,24 @@ class Holdings:
     def begin_training(self, state: State) -> None:
         """A loop trains this state from where it stands, even if its body puts new tensors in place of the old."""
         self._in_training = None
+        self.claim_generators(state)
         if origin := self._origin_of(state):
             origin.is_trained_on, self._in_training = True, (state, origin)
 
     def end_training(self) -> None:
-        self._in_training = None
+        self._in_training, Holdings._drawing = None, []
+
+    def note_ended(self, state: State, loop: EndedLoop) -> None:
+        if origin := self._origin_of(state):
+            origin.ended_loop = loop
+
+    def claim_generators(self, state: State) -> None:
+        Holdings._drawing = [Identity(state[name]) for name in self._weights(state)]
+
+    def generators_go_with_others(self, state: State) -> bool:
+        """Whether other live weights have claimed the global generators, under any manager."""
+        claims = [each for each in Holdings._drawing if each.is_alive]
+        return bool(claims) and not any(each.is_found_in(value) for each in claims for value in state.values())
 
     def has_weights_of(self, first: State, second: State) -> bool:
         """Whether the second state has the very weights of the first, or all its entries if it has no object."""
@@ -114,13 +138,18 @@ class Holdings:
         origin = self._origin_of(state)
         return origin and origin.position
 
-    def start_of_loop(self, state: State) -> Start:
+    def start_of_loop(self, state: State, total: int) -> Start:
         """A loop goes on without a restore only if its weights hold a checkpoint, and have not been trained since."""
         if (origin := self._origin_of(state)) is None:
             return Start(None, needs_restore=True)
         if origin.is_trained_on or self._half_restored_entries(state):
             return Start(origin.checkpoint, needs_restore=True)
         others = [name for name in state if self._is_left_as_it_was(name, state, origin)]
+        if (ended := origin.ended_loop) is not None:
+            # A requeued script runs through its earlier loops, and does again what it does between them.
+            is_of_this_loop = ended.total < origin.checkpoint.step <= total
+            is_lacking = ended.has_restored or not set(others).isdisjoint(origin.entries)
+            return Start(origin.checkpoint, needs_restore=is_of_this_loop and is_lacking)
         warning = (
             f"steps() goes on from step {origin.checkpoint.step} with the weights as they are, so {_shown(others)} "
             "stays as it is and is not restored. To take it from the checkpoint, call restore() on the whole state "

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from ckptkit.engine.holdings import Holdings
+from ckptkit.engine.holdings import EndedLoop, Holdings
 from ckptkit.engine.saving.background import Background
 from ckptkit.engine.saving.room import Outlook
 from ckptkit.errors import CheckpointError, DirectoryInUseError, NoCheckpointError, Preempted, RankError, tell, warn
@@ -105,6 +105,9 @@ class Job:
         """The requests for a save that has not begun yet."""
         self._steps_waited = self._longest_wait = 0
         self._is_training = self._is_saved = self._is_out_of_time = self._is_ending = self._is_over = False
+        self._has_restored = False
+        self._saved_step = 0
+        """The step that the job began at, or of its latest save."""
 
     def begin(self) -> bool:
         """Restore, and check that saves will work. Returns whether there is a step to train."""
@@ -140,6 +143,8 @@ class Job:
             if number := self.preemption.unanswered:
                 cause = "" if is_unknown else f" ({type(error).__name__}: {error})"
                 tell(f"{signal.Signals(number).name} came in a step that did not finish{cause}, so it was not saved")
+                if failure := self._saver.background.failure:  # the signal may end the process with no exit hook
+                    tell(f"the latest background save failed: {failure}")
             if not is_unknown and (self._is_training or not isinstance(error, DirectoryInUseError)):
                 self.ending.record("failed", error)  # but a job that was refused leaves the rightful one's record
             elif number:
@@ -149,7 +154,7 @@ class Job:
         if not is_unknown:
             self.preemption.pass_on()
         elif body is not None:
-            self._warn_if_wanted(body)
+            self._report_unsaved(body)
 
     def _or_leave(self, work: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -187,9 +192,9 @@ class Job:
         """Restore the state unless it already holds the run, and return the step that it stands at."""
         self._saver.background.wait()
         self._with.holdings.note_placeholders(self.state)
-        start = self._with.holdings.start_of_loop(self.state)
+        start = self._with.holdings.start_of_loop(self.state, self._settings.total)
         with self._with.ranks.call("steps") as call:
-            needs_restore = call.on_any_rank(start.needs_restore)
+            self._has_restored = needs_restore = call.on_any_rank(start.needs_restore)
         if not needs_restore and start.warning:
             warn(start.warning)
         try:
@@ -208,6 +213,8 @@ class Job:
     def _open_step(self) -> bool:
         if self.step >= self._settings.total:
             return False
+        if self._is_saved or self._saver.last_step_begun == self.step:
+            self._saved_step = self.step
         self.step, self.body, self._saver.last_step_begun = self.step + 1, Body(), None
         if self._settings.deadline.is_set:
             self._settings.deadline.begin_step()
@@ -250,6 +257,7 @@ class Job:
             self._saver.background.wait()
             self._answer_notices()
             self._await_copies(is_preempted=False)
+        self._with.holdings.note_ended(self.state, EndedLoop(self._settings.total, self._has_restored))
         self.ending.record("finished")
         self._close()
         self.preemption.pass_on()
@@ -385,7 +393,7 @@ class Job:
             tell(f"stopping for {cause}: {outcome}")
         raise Preempted(status)
 
-    def _warn_if_wanted(self, body: Body) -> None:
+    def _report_unsaved(self, body: Body) -> None:
         is_saved = self._saver.last_step_begun == self.step or body.rolled_back_to is not None
         is_last = self.step == self._settings.total
         if not is_saved and (is_last or body.metrics is not None or body.stops):
@@ -393,4 +401,9 @@ class Job:
             warn(
                 f"steps() was left in step {self.step}, {which}, and that step was not saved. A step is saved when the "
                 "loop asks for the next one: call request_stop() in place of break, and put steps() first in a zip()."
+            )
+        elif not is_saved and self._saved_step < self.step - 1 and self._lockstep.is_leader:
+            tell(
+                f"steps() was left in step {self.step}, and has saved no step after {self._saved_step}. "
+                "To end a loop with a save, call request_stop() in place of break"
             )

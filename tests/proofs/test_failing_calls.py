@@ -195,7 +195,7 @@ def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
 
 
 def notes_lag(place):
-    return not json.loads(place.files(RUN)[".run.json"])["has_committed"] and place.verify(RUN).ok
+    return not json.loads(place.read(f"{RUN}/.run.json"))["has_committed"] and place.verify(RUN).ok
 
 
 def test_a_failed_save_is_never_swallowed_leaves_no_litter_and_can_be_made_again(tmp_path):

@@ -42,6 +42,8 @@ _SHARE_OF_FREE_MEMORY = 0.5
 class Options:
     strict: bool = True
     rng: bool = True
+    is_beside_others: bool = False
+    """Whether the global generators go with other weights, so that only a restore of every entry may set them."""
     advice: str = "Pass strict=False to restore the parts that match."
     """What the caller can do if the keys differ."""
 
@@ -97,6 +99,7 @@ def prepare(
     plan.check(title, options.advice)
 
     is_resume = generators.takes_weights(state, contents.entries, manifest.weights_entry)
+    is_resume &= not options.is_beside_others or contents.entries.keys() <= state.keys()
     has_rng = options.rng and contents.rng is not None and is_resume
     generator_states = source.allocate(contents.rng if has_rng else None)
     room = _room_for_blocks(plan, ranks_on_host) if record.storage.has_costly_reads else 0

@@ -48,6 +48,7 @@ class Restorer:
         is_repeat: whether the state is put back to where it stood, which the user did not choose: it abandons nothing.
         """
         started, earlier = time.monotonic(), self._holdings.position_of(state)
+        options = replace(options, is_beside_others=self._holdings.generators_go_with_others(state))
 
         def prepare(attempt: Attempt) -> Prepared:
             opened.close()  # the last candidate's files
@@ -99,6 +100,8 @@ class Restorer:
         if not wanted.is_named:
             self._writer.note_newest(position)
         self._holdings.note(state, record.checkpoint, list(contents.entries), earlier if is_repeat else position)
+        if options.rng and contents.entries.keys() <= state.keys():
+            self._holdings.claim_generators(state)
         seconds = time.monotonic() - started
         self.longest_restore = max(self.longest_restore, seconds)
         if call.is_leader:
