@@ -152,6 +152,8 @@ def persistent_accuracy():
 METRICS = {
     "sums": lambda: torchmetrics.Accuracy("binary"),
     "persistent": persistent_accuracy,
+    "extremes": lambda: torchmetrics.MinMaxMetric(torchmetrics.Accuracy("binary")),
+    "window": lambda: torchmetrics.wrappers.Running(torchmetrics.MeanSquaredError(), window=4),
     "lists": lambda: torchmetrics.AUROC("binary"),
     "shared work": lambda: torchmetrics.MetricCollection(
         [torchmetrics.Precision("binary"), torchmetrics.Recall("binary")]
@@ -166,7 +168,8 @@ def test_a_metric_goes_on_adding_up_after_a_resume(run, new_metric):
         with CheckpointManager(run / place) as manager:
             for step in manager.steps(state, total, every=3):
                 draws = torch.rand(2, 9, generator=torch.Generator().manual_seed(step))
-                state["metric"].update(draws[0], draws[1] > 0.5)
+                state["metric"].update(draws[0], (draws[1] > 0.5).long())
+                state["metric"].compute()
         return state["metric"].compute()
 
     score("resumed", 3)

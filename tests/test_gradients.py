@@ -133,3 +133,21 @@ def test_a_compiled_step_stays_one_graph(run):
     torch.compile(lambda: optimizer.step(), backend=lambda graph, inputs: graphs.append(graph) or graph)()
     assert len(graphs) == 1 and torch.allclose(model.bias, before - 0.1)
     assert manager.save(1, state).step == 1
+
+
+def test_a_nan_between_micro_batches_does_not_poison_every_resume(run):
+    def job(bad_step=None):
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.AdamW(model.parameters())
+        with CheckpointManager(run) as manager:
+            for step in manager.steps({"model": model, "optimizer": optimizer}, 12, every=2, background=False):
+                (model(torch.ones(4)).sum() * (math.nan if step == bad_step else 1)).backward()
+                if step % 4 == 0:
+                    optimizer.step(), optimizer.zero_grad()
+        return model.weight
+
+    with pytest.warns(ckptkit.CheckpointWarning, match="NaN"):
+        assert job(bad_step=5).isnan().all()
+    with pytest.warns(ckptkit.CheckpointWarning) as warnings:
+        assert job().isfinite().all()
+    assert any("goes on without them" in str(each.message) for each in warnings)

@@ -39,9 +39,12 @@ DDP_OPTIONS = {
     "static": {"static_graph": True},
     "static with unused": {"static_graph": True},
     "unused, no_sync": {"find_unused_parameters": True},
-    "views, no_sync": {"gradient_as_bucket_view": True},
+    **{f"views, {how}": {"gradient_as_bucket_view": True} for how in ("no_sync", "accumulating", "kept", "kept first")},
+    "views, wrapped later, accumulating": {"gradient_as_bucket_view": True},
+    "views, unused, accumulating": {"gradient_as_bucket_view": True, "find_unused_parameters": True},
+    "views, static, kept": {"gradient_as_bucket_view": True, "static_graph": True},
     **{name: {} for name in ("plain", "zero", "zero, no_sync", "bare", "wrapped later", "wrapped later, no_sync")},
-    **{name: {} for name in ("sparse", "hooks", "warmed up")},
+    **{name: {} for name in ("sparse", "hooks", "warmed up", "wrapped again")},
 }
 
 
@@ -63,25 +66,32 @@ def ddp_job(run, case, start, end):
     with CheckpointManager(run, keep=None) as manager:
         if start:
             manager.restore(state, start)
-        model = DistributedDataParallel(net) if "later" in case else model
+        if "later" in case or "again" in case:
+            model = DistributedDataParallel(net, **DDP_OPTIONS[case])
+            state["model"] = model if "again" in case else net
         for step in range(start + 1, end + 1):
             syncs = "no_sync" not in case or step % 2 == 0
+            if "kept first" in case:
+                optimizer.zero_grad(set_to_none=False)
             with contextlib.nullcontext() if syncs else model.no_sync():
                 model(torch.randint(5, (6,)), "unused" not in case or not syncs).square().mean().backward()
-            if syncs:
+            if syncs and ("accumulating" not in case or step % 2 == 0):
                 optimizer.step()
-                optimizer.zero_grad()
+                if "kept first" not in case:
+                    optimizer.zero_grad(set_to_none="kept" not in case)
         manager.save(end, state)
     assert len(calls) == (end - start) * (case == "hooks")
     # DDP's constructor gives every rank the buffers of rank 0.
-    return {key: each for key, each in net.state_dict().items() if "later" not in case or "running" not in key}
+    is_wrapped_after = "later" in case or "again" in case
+    return {key: each for key, each in net.state_dict().items() if not (is_wrapped_after and "running" in key)}
 
 
 def resume_ddp(rank, run, cases):
     for case in cases:
         whole = ddp_job(Path(run, case), case, 0, 8)
         for stops in [(0, 1, 2, 5, 8), (0, 1, 4, 7, 8)][: 1 + ("static" in case or "no_sync" in case)]:
-            for start, end in pairwise(stops):
+            # With views, a static graph's first pass rounds in a way of its own, which a resume in its second can't.
+            for start, end in pairwise(each for each in stops if each != 1 or case != "views, static, kept"):
                 resumed = ddp_job(Path(run, f"{case} {stops}"), case, start, end)
             assert_same(resumed, whole, f"{case}, stopped at {stops}")
 

@@ -20,6 +20,8 @@ class Candidate(NamedTuple):
     record: Committed
     warnings: list[str]
     """To give if it turns out to be intact."""
+    is_before_nan: bool = False
+    """Whether it is taken because a later one has NaN."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Search:
             self._has_lost_one, self._damaged, self._with_nan, self._wrong_kind = False, [], [], []
             for record in self._in_turn(records):
                 if record.path not in self._proven:
-                    yield Candidate(record, self._warnings(record, order))
+                    yield Candidate(record, self._warnings(record, order), bool(self._with_nan))
                 if self._has_lost_one:
                     break
                 self._damaged.append(f"{record.path} is damaged ({self._proven[record.path]})")

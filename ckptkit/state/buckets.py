@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptkit.state import torch_private
+from ckptkit.state import gradients, torch_private
 from ckptkit.state.modules import modules_in
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import leaves
@@ -25,8 +25,10 @@ from ckptkit.state.walk import leaves
 _FEWEST_RANKS = 3
 
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_awaiting_wrapper: "weakref.WeakKeyDictionary[nn.Module, tuple[Any, Collection[int]]]" = weakref.WeakKeyDictionary()
-"""For a module that was restored before it was wrapped: its record, and the ranks that restored it."""
+_awaiting_wrapper: "weakref.WeakKeyDictionary[nn.Module, tuple[Any, Collection[int], int]]" = (
+    weakref.WeakKeyDictionary()
+)
+"""For a restored module: its record, the ranks that restored it, and how many steps all optimizers had made."""
 _observed: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
 """The order of a static graph's first pass, which DDP itself does not log. See `_replay_after_first_pass`."""
 
@@ -45,6 +47,11 @@ def to_record(state: Mapping[str, Any]) -> dict[str, Any]:
             "order": []
             if _keeps_first_buckets(ddp)
             else torch_private.gradient_order(ddp) or [*_observed.get(ddp, ())],
+            "views": [
+                index
+                for index, (parameter, _) in enumerate(torch_private.reduced_parameters(ddp))
+                if ddp.gradient_as_bucket_view and parameter.grad is not None and torch_private.is_view(parameter.grad)
+            ],
             "knows_graph": bool(ddp.static_graph) and (ddp in _observed or not torch_private.awaits_static_graph(ddp)),
         }
         for name, ddp in _wrappers_of(modules).items()
@@ -59,11 +66,16 @@ def plan_restore(plan: Plan, state: Mapping[str, Any], records: Mapping[str, Any
     modules, wrappers = dict(found), _wrappers_of(found)
     for name in filter(modules.__contains__, records):
         record = {**records[name], "order": list(map(int, records[name]["order"]))}
-        if (ddp := wrappers.get(name)) is None:
-            plan.add(Stage.OTHERS, (), partial(_awaiting_wrapper.__setitem__, modules[name], (record, ranks)))
-        else:
+        record["views"] = set(map(int, record.get("views", ())))
+        plan.add(Stage.OTHERS, (), partial(_await_wrapper, modules[name], record, ranks))
+        if (ddp := wrappers.get(name)) is not None:
             plan.add(Stage.BUCKETS, (), partial(_replay, ddp, record, ranks))
             plan.add(Stage.OTHERS, (), partial(_go_on_accumulating, ddp, record, ranks, plan.given_gradients))
+
+
+def _await_wrapper(module: nn.Module, record: Mapping[str, Any], ranks: Collection[int]) -> None:
+    """Keep a record for a DDP that is made before the module trains again, as one is after layers were unfrozen."""
+    _awaiting_wrapper[module] = record, ranks, gradients.steps_seen()
 
 
 def _wrappers_of(modules: list[tuple[str, nn.Module]]) -> dict[str, Any]:
@@ -97,7 +109,9 @@ def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None
     _wrappers.add(parent)
     if (restored := next((each for each in child.modules() if each in _awaiting_wrapper), None)) is None:
         return
-    record, ranks = _awaiting_wrapper.pop(restored)
+    record, ranks, steps_seen = _awaiting_wrapper.pop(restored)
+    if steps_seen != gradients.steps_seen():
+        return
 
     def before_first_pass(ddp: Any, inputs: Any) -> None:
         if torch.is_grad_enabled():  # all ranks train, but one may evaluate alone
@@ -120,10 +134,11 @@ def _has_same_ranks(ddp: Any, record: Mapping[str, Any], ranks: Collection[int])
 
 def _replay(ddp: Any, record: Mapping[str, Any], ranks: Collection[int]) -> None:
     """Give a DDP that has not yet trained the recorded buckets, if it is built as the recorded one was."""
-    if not torch_private.has_own_reducer(ddp) or _keeps_first_buckets(ddp) or not _has_same_ranks(ddp, record, ranks):
+    if not torch_private.has_own_reducer(ddp) or not _has_same_ranks(ddp, record, ranks):
         return
-    parameters, order = torch_private.reduced_parameters(ddp), record["order"]
+    parameters, views = torch_private.reduced_parameters(ddp), record["views"] if ddp.gradient_as_bucket_view else ()
     everything = list(range(len(parameters)))
+    order = everything if _keeps_first_buckets(ddp) else record["order"]
     is_whole = bool(order) and set(order) <= set(everything) if ddp.static_graph else sorted(order) == everything
     is_built_alike = (record.get("parameters"), record.get("static_graph")) == (len(parameters), ddp.static_graph)
     if record["ranks"] < _FEWEST_RANKS or not is_built_alike:
@@ -132,14 +147,21 @@ def _replay(ddp: Any, record: Mapping[str, Any], ranks: Collection[int]) -> None
         if record.get("knows_graph") and torch_private.awaits_static_graph(ddp) and ddp not in _observed:
             _replay_after_first_pass(ddp, record, ranks)
         return
-    with _gradients_set_aside([parameter for parameter, _ in parameters], ddp):
-        for _ in range(1 + torch_private.awaits_static_graph(ddp)):
+
+    def run_pass() -> None:
+        with torch_private.reducing(ddp, [parameter.view_as(parameter) for parameter in tensors]):
+            for index in order:
+                _send_zeros(*parameters[index])
+
+    tensors = [parameter for parameter, _ in parameters]
+    with _gradients_set_aside(tensors, ddp, views):
+        for _ in range(0 if _keeps_first_buckets(ddp) else 1 + torch_private.awaits_static_graph(ddp)):
             if torch_private.settle_buckets(ddp):
-                return
-            with torch_private.reducing(ddp):
-                for index in order:
-                    _send_zeros(*parameters[index])
+                break
+            run_pass()
         torch_private.settle_buckets(ddp)
+        if views:
+            run_pass()
 
 
 def _replay_after_first_pass(ddp: Any, record: Mapping[str, Any], ranks: Collection[int]) -> None:
@@ -170,16 +192,21 @@ def _go_on_accumulating(
     if with_gradients and torch_private.has_own_reducer(ddp) and _keeps_first_buckets(ddp):
         wanted = set(map(id, with_gradients))
         used = [each for each in torch_private.reduced_parameters(ddp) if id(each[0]) in wanted]
-        with _gradients_set_aside([parameter for parameter, _ in used], ddp):
+        with _gradients_set_aside([parameter for parameter, _ in used], ddp, reduces=False):
             for each in used:
                 _send_zeros(*each)
 
 
 @contextmanager
-def _gradients_set_aside(parameters: list[Tensor], ddp: Any) -> Iterator[None]:
-    """Backward passes inside this `with` leave the parameters' gradients alone, and run none of the user's hooks."""
+def _gradients_set_aside(
+    parameters: list[Tensor], ddp: Any, views: Collection[int] = (), *, reduces: bool = True
+) -> Iterator[None]:
+    """Backward passes inside this `with` leave the parameters' gradients alone, and run none of the user's hooks.
+
+    views: the positions of those that are to stay in DDP's buckets, where it averages them with another rounding.
+    """
     kept = [each.grad for each in parameters]
-    if ddp.gradient_as_bucket_view:  # they lie in the buckets, which a pass overwrites
+    if reduces and ddp.gradient_as_bucket_view:  # they lie in the buckets, which such a pass overwrites
         kept = [None if each is None else each.clone() for each in kept]
     try:
         for parameter in parameters:
@@ -187,8 +214,11 @@ def _gradients_set_aside(parameters: list[Tensor], ddp: Any) -> Iterator[None]:
         with torch.enable_grad(), torch_private.gradient_hooks_muted(parameters):
             yield
     finally:
-        for parameter, gradient in zip(parameters, kept, strict=True):
-            parameter.grad = gradient
+        for index, (parameter, gradient) in enumerate(zip(parameters, kept, strict=True)):
+            if index not in views or parameter.grad is None:
+                parameter.grad = gradient
+            elif gradient is not None:
+                parameter.grad.copy_(gradient)
 
 
 def _send_zeros(parameter: Tensor, is_sparse: bool) -> None:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ckptkit.errors import UnsupportedStateError
+from ckptkit.errors import UnsupportedStateError, warn
 from ckptkit.state import torch_private
 from ckptkit.state.devices.memory import has_plain_storage
 from ckptkit.state.devices.sharded import is_dtensor
@@ -75,6 +75,15 @@ def drop_out_of_reach(module: nn.Module) -> None:
     for each in _sharded_modules(module):
         for holder, attribute in list(torch_private.unsynced_gradients(each)):
             setattr(holder, attribute, None)
+
+
+def drop_if_not_finite(parameters: list[Tensor]) -> None:
+    """Zero these parameters' gradients if any has overflowed. They would lead each resume into the same NaN."""
+    found = [elements_of(each.grad) for each in parameters if each.grad is not None]
+    if not all(each.isfinite().all() for each in found):
+        for each in found:
+            each.detach().zero_()
+        warn("the gradients that waited in this checkpoint had overflowed too, so the run goes on without them")
 
 
 def steps_seen() -> int:

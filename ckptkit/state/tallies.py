@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ckptkit.state.libraries import is_instance
 
 KIND = "tallies"
-_BOOKKEEPING = ("_update_count",)
-"""`forward` weighs a mean by it, and `compute` warns without it."""
+_COUNTERS = ("_update_count", "_num_vals_seen")
+"""The calls of any metric, and the place in a running window."""
 
 
 def of(module: nn.Module) -> dict[str, dict[str, Any]]:
@@ -17,10 +17,7 @@ def of(module: nn.Module) -> dict[str, dict[str, Any]]:
     for each in module.modules():
         if is_instance(each, "torchmetrics.collections", "MetricCollection"):
             each.values(copy_state=False)  # type: ignore[operator]  # Of metrics that share their work, it updates one.
-    return {
-        name: metric.metric_state | {key: getattr(metric, key) for key in _BOOKKEEPING}
-        for name, metric in _metrics(module).items()
-    }
+    return {name: _undeclared(metric) | metric.metric_state for name, metric in _metrics(module).items()}
 
 
 def names(tallies: Mapping[str, Mapping[str, Any]]) -> set[str]:
@@ -32,6 +29,12 @@ def load(module: nn.Module, tallies: Mapping[str, Mapping[str, Any]]) -> None:
         metric.reset()  # which forgets the last result of `compute`
         for key, value in tallies[name].items():
             setattr(metric, key, _on_device(value, metric.device))
+
+
+def _undeclared(metric: Any) -> dict[str, Any]:
+    """What a metric keeps beside its declared state, as `MinMaxMetric` keeps its extremes."""
+    own = {key: value for key, value in vars(metric).items() if not key.startswith("_") or key in _COUNTERS}
+    return {key: value for key, value in own.items() if key in _COUNTERS or isinstance(value, Tensor)}
 
 
 def _metrics(module: nn.Module) -> dict[str, Any]:

@@ -159,10 +159,10 @@ def settle_buckets(ddp: Any) -> bool:
 
 
 @contextmanager
-def reducing(ddp: Any) -> Iterator[None]:
+def reducing(ddp: Any, outputs: list[Tensor]) -> Iterator[None]:
     """Have DDP take the gradients that arrive inside this `with` for one iteration's. It is collective."""
     ddp.reducer.prepare_for_forward()
-    ddp.reducer.prepare_for_backward([])
+    ddp.reducer.prepare_for_backward(outputs if ddp.find_unused_parameters and not ddp.static_graph else [])
     yield
     if awaits_static_graph(ddp):
         ddp._static_graph_delay_allreduce_enqueued = True

@@ -111,6 +111,8 @@ def prepare(
     plan.compare_values()
     plan.check(title, options.advice)
 
+    if attempt.is_before_nan:
+        plan.add(Stage.OTHERS, (), partial(gradients.drop_if_not_finite, plan.given_gradients))
     if has_rng:
         states = Decoder({each.name: each.target for each in generator_states}).decode(contents.rng, RNG_PATH)
         generators.plan_globals(plan, states, state, manifest, call)

@@ -36,6 +36,7 @@ class Offer:
     checksum: str
     is_thinned: bool
     warnings: list[str]
+    is_before_nan: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Attempt:
     warnings: list[str]
     """To give if it succeeds."""
     ranks_on_host: int
+    is_before_nan: bool
 
     def on_every_rank(self, work: Callable[[], T]) -> T:
         """Do a stage of the work. If any rank finds damage, all raise the same DamageError."""
@@ -79,7 +81,7 @@ class Attempts:
             except DamageError as damage:
                 self.rule_out(own, damage)
             else:
-                yield Attempt(call, run, record, offer.warnings, ranks_on_host)
+                yield Attempt(call, run, record, offer.warnings, ranks_on_host, offer.is_before_nan)
 
     def rule_out(self, record: Committed | None, damage: DamageError) -> None:
         self._call.gather(None)
@@ -134,7 +136,8 @@ class Attempts:
         copies = [
             [storages.index(each.storage), each.storage.split(each.path)[1]] for each in (record, record.twin) if each
         ]
-        return Offer(copies, record.manifest.checksum, names.THINNED_NOTE in record.entries, candidate.warnings)
+        is_thinned = names.THINNED_NOTE in record.entries
+        return Offer(copies, record.manifest.checksum, is_thinned, candidate.warnings, candidate.is_before_nan)
 
     def _look_for(self, offer: Offer) -> Committed:
         runs = ((self._runs[number], name) for number, name in offer.copies)

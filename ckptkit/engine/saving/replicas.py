@@ -77,5 +77,6 @@ def refuse_differing(ranks_by_tensor: Mapping[str, Collection[int]]) -> None:
         raise UnsupportedStateError(
             f"{abbreviate(list(ranks_by_tensor), 3)} should be the same on every rank, and differ on {culprits}. If "
             "that is meant, put the module and its optimizer in the state as ckptkit.PerRank(...). If not, a replica "
-            "has drifted or is corrupt: restore the last checkpoint."
+            "has drifted or is corrupt: restore the last checkpoint. They also drift if a layer is unfrozen and DDP "
+            "is not made again, since it averages only what was trainable when it was made."
         )
