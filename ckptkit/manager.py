@@ -186,7 +186,7 @@ class CheckpointManager:
             is_roll_back = self._holdings.has_weights_of(job.state, state)
             checkpoint = self._restorer.restore(state, step, Options(strict, rng and is_roll_back))
         if is_roll_back and checkpoint is not None:
-            job.roll_back(checkpoint.step)
+            job.roll_back(checkpoint)
         return checkpoint
 
     def load(

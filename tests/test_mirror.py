@@ -25,7 +25,7 @@ import torch.distributed as dist
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, DirectoryInUseError, Every, Last, Mirror, Trainable
 from ckptkit.ranks import copy_team
-from ckptkit.run import copier
+from ckptkit.run import copier, selection
 from ckptkit.run.checked import CheckedFile
 from ckptkit.storage.local import LocalStorage
 from tests import s3_server
@@ -109,7 +109,7 @@ def test_the_same_script_resumes_from_the_mirror_on_an_empty_disk(place, run, ca
     caplog.set_level(logging.INFO, "ckptkit")
     job(3, 0)
     assert place.manager("far").checkpoints()[-1].info == {"job": 3} and place.verify("far").ok
-    assert "mirrored step 3" in caplog.text and "the mirror is up to date" in caplog.text
+    assert "mirrored step 3" in caplog.text and "the mirror is at the newest step" in caplog.text
     assert place.read("far/step-00000003/extras/empty") == b""
     shutil.rmtree(run)
     state = job(5, 1)
@@ -208,6 +208,44 @@ def test_the_end_of_a_run_raises_without_its_mirror_and_a_preemption_says_so(run
         with pytest.raises(OSError, match="may hold a newer checkpoint"):
             CheckpointManager(run, mirror=far).restore(state)
         until(is_at_rest)
+
+
+def test_a_preempted_job_also_copies_the_best_and_the_milestones_that_waited(run, far):
+    rules = [Last(1), Every(5), Best("loss", "min")]
+    saved(run, None, range(1, 12), keep=rules)
+    with pytest.raises(ckptkit.Preempted):
+        for _ in CheckpointManager(run, keep=rules, mirror=far).steps(marked(0), 99):
+            signal.raise_signal(signal.SIGTERM)
+    assert {3, 5, 10, 12} <= set(steps_in(far))
+    until(is_at_rest)
+
+
+def test_a_roll_back_needs_no_mirror_and_a_notice_then_keeps_the_steps_metrics(run, far):
+    saved(run, far, [1, 2])
+    manager, state = CheckpointManager(run, mirror=far), marked(0)
+    next(steps := manager.steps(state, 9)), until(is_at_rest)
+    with mirror_is("down", far):
+        assert manager.restore(state, 1).step == 1
+    signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(ckptkit.Preempted), manager:
+        next(steps)
+    assert CheckpointManager(far).restore(state).metrics == {"loss": 2}
+
+
+def test_a_best_that_stayed_on_an_earlier_machine_is_not_forgotten(run, far, tmp_path, monkeypatch):
+    rules, moved = [Last(1), Best("loss", "min")], tmp_path / "new machine"
+    saved(run, None, [3, 4], keep=rules)
+    with monkeypatch.context() as patch:  # the machine goes before the best is copied
+        wanted = selection.wanted
+        patch.setattr(selection, "wanted", lambda *arguments: [each for each in wanted(*arguments) if each.is_urgent])
+        saved(run, far, [5], keep=rules)
+    saved(moved, far, [6, 7], keep=rules)
+    assert command("copy", moved, tmp_path / "copy")[0] == 0
+    for place in (far, moved, tmp_path / "copy"):
+        code, _, error = command("export", place, tmp_path / "out", "--best")
+        assert code == 2 and f"step 3, which lies in {run}" in error
+    saved(run, far, [8], keep=rules)
+    assert command("export", far, tmp_path / "out", "--best")[0] == 0
 
 
 def test_a_mirror_that_stands_still_does_not_hold_the_loop_past_its_deadline(run, far):

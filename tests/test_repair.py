@@ -57,6 +57,13 @@ def test_each_is_mended_from_the_other_block_by_block(place):
     assert repair(place / "run", place / "far", *options) == (0, ["ok", "ok"])
 
 
+def test_one_block_that_is_damaged_in_both_is_pieced_together(two_blocks, run, far):
+    for each, offsets in ((run, [2000, 900_000]), (far, [30_000])):
+        for offset in offsets:
+            flip_bit(each / FIRST / "model.safetensors", offset)
+    assert repair(run, far) == (0, ["mended", "mended"]) and checkpoints_of(run) == checkpoints_of(far) == two_blocks
+
+
 def test_what_neither_has_exits_with_1_and_stays_as_it_is(two_blocks, run, far):
     for each in (run, far):
         flip_bit(each / FIRST / "model.safetensors")

@@ -32,7 +32,9 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 @click.option(
     "--weights-best", multiple=True, metavar="METRIC:min|max[:N]", help="Like --best, keeping only the weights."
 )
-@click.option("--damaged", is_flag=True, help="Delete damaged checkpoints too, if a good one remains.")
+@click.option(
+    "--damaged", is_flag=True, help="Delete damaged checkpoints too, if a good one remains. Try repair first."
+)
 @click.option("--abandoned", is_flag=True, help="Delete abandoned checkpoints too, if a good one remains.")
 @click.option("--dry-run", is_flag=True, help="Give each decision and its reason, and change nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timezone
 
-from ckptkit.errors import DirectoryInUseError, tell, warn
+from ckptkit.errors import DirectoryInUseError, abbreviate, tell, warn
 from ckptkit.ranks import Collective, Ranks, exit_hooks
 from ckptkit.ranks.copy_team import Team
 from ckptkit.run.copier import Copier
@@ -21,6 +21,8 @@ _LABEL = "Copying to the mirror"
 _SECONDS_TO_RECORD = 5.0
 _OUTAGE_AT_A_NOTICE = 15.0
 """A preempted job has about half a minute, and should end by itself."""
+_BACKLOG_AT_A_NOTICE = 10.0
+"""The seconds for older checkpoints, such as the best, once the mirror has the newest."""
 
 
 class _Link:
@@ -138,6 +140,8 @@ class Copies:
                 if call.is_leader:
                     with call.meter(_LABEL, self._progress) as meter:
                         link.wait(meter, newest_only=newest_only, is_late=is_late)
+                    if newest_only:
+                        self._await_backlog(link, is_late)
                 call.agree()
 
     def seconds_per_copy(self) -> float:
@@ -168,6 +172,12 @@ class Copies:
                     with Meter(_LABEL, self._progress) as meter, suppress(*of_a_reader):
                         link.wait(meter)
                     link.is_owed = False
+
+    def _await_backlog(self, link: _Link, is_late: Callable[[], bool]) -> None:
+        link.copier.await_rest(_BACKLOG_AT_A_NOTICE, is_late)
+        if not link.copier.is_at_rest and (left := self._places.wanted(link.mirror, self._places.order())):
+            steps = abbreviate([str(each.source.manifest.step) for each in left])
+            tell(f"the mirror has the newest step, and still lacks these from {self._writer.run.path}: {steps}")
 
     def _is_the_runs_job(self) -> bool:
         try:

@@ -78,7 +78,7 @@ class Body:
     """Not None if the step is to be saved."""
     stops: bool = False
     pins: bool = False
-    rolled_back_to: int | None = None
+    rolled_back_to: Checkpoint | None = None
 
 
 class Job:
@@ -124,10 +124,10 @@ class Job:
         """Save the last step that has finished, and wait until every place has it."""
         self._or_leave(self._end)
 
-    def roll_back(self, step: int) -> None:
-        """In a body that has restored the job's weights: go on from that step."""
+    def roll_back(self, checkpoint: Checkpoint) -> None:
+        """In a body that has restored the job's weights: go on from that checkpoint."""
         assert self.body is not None
-        self.body.rolled_back_to = step
+        self.body.rolled_back_to = checkpoint
         self._with.holdings.end_training()
         self._with.holdings.begin_training(self.state)
 
@@ -224,8 +224,8 @@ class Job:
         if (body := self.body) is None:
             raise CheckpointError("the job has no step in progress")
         settings, before, self.body = self._settings, self.step - 1, None
-        if body.rolled_back_to is not None:
-            self.step, self._due, self._is_saved = body.rolled_back_to, None, body.rolled_back_to >= settings.total
+        if restored := body.rolled_back_to:
+            self.step, self._due, self._is_saved = restored.step, None, restored.step >= settings.total
         else:
             self.step, self._is_saved = self.step if step is None else step, False
             if body.metrics is not None or settings.schedule.falls_between(before, self.step):
@@ -233,8 +233,8 @@ class Job:
         if body.stops or self.step >= settings.total:
             return False
         news = self._lockstep.exchange(self._own_news())
-        if news.save_is_due:
-            self._make_due(Body())
+        if news.save_is_due or (restored and (news.exit_status or news.save_failed)):
+            self._make_due(Body(restored.metrics if restored else None))  # this save takes that one's place
         is_urgent, forecast, self._forecast = bool(news.exit_status or news.save_failed), self._forecast, None
         if (is_urgent or self._due) and not self._puts_off():
             self._save(is_urgent)

@@ -198,7 +198,7 @@ class CatchUp:
             mirror.anchor = copy
         self._has_copied = self._needs_pruning = True
         behind = (self._places.last_save or copy).manifest.step - (mirror.anchor or copy).manifest.step
-        lag = f"{behind} steps behind" if behind > 0 else "up to date"
+        lag = f"{behind} steps behind" if behind > 0 else "at the newest step"
         logger.info("mirrored step %d: %s in %.2f s, and the mirror is %s", slot.step, size_text(size), seconds, lag)
         if self.is_writer:
             mirror.tidy(below=slot)

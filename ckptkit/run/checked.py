@@ -1,5 +1,6 @@
 """A checkpoint's files, read so that no byte gets out unchecked."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +15,8 @@ from ckptkit.storage import BLOCK_SIZE, Reader, Storage
 from ckptkit.storage.parallel import for_each
 from ckptkit.storage.progress import Meter
 from ckptkit.storage.system import aligned_buffer
+
+_SECTOR, _MOST_SPLICES = 512, 6
 
 _MOST_THREADS = 12
 
@@ -109,7 +112,12 @@ class CheckedFile:
         except DamageError as damage:
             if self._spare is None or (spare := self._spare()) is None:
                 raise
-            self._fill(spare, index, block)
+            own = bytes(block)
+            try:
+                self._fill(spare, index, block)
+            except DamageError:
+                if not _splice(block, own, self.record.blocks[index]):
+                    raise damage from None
             self.made_good = self.made_good or damage.problems[0]
         return block
 
@@ -173,6 +181,22 @@ class CheckedFile:
     def _unchecked_header(self) -> Header:
         """Never for loading: the unchecked header only names damage that lies in the header's own block."""
         return safetensors.read_header(self._reader)
+
+
+def _splice(block: memoryview, other: bytes, checksum: str) -> bool:
+    """Make a good block of two damaged versions, by trying each place where they differ from either. True if it did."""
+    sectors = (slice(start, start + _SECTOR) for start in range(0, len(block), _SECTOR))
+    own, places = bytes(block), list[slice]()
+    for differs, group in itertools.groupby(sectors, lambda sector: own[sector] != other[sector]):
+        if differs:
+            adjacent = list(group)
+            places.append(slice(adjacent[0].start, adjacent[-1].stop))
+    for sources in itertools.product((own, other), repeat=len(places)) if len(places) <= _MOST_SPLICES else ():
+        for place, source in zip(places, sources, strict=True):
+            block[place] = source[place]
+        if checksums.matches(block, checksum):
+            return True
+    return False
 
 
 def damaged_tensors(file: str, tensors: list[str]) -> Problem:

@@ -193,7 +193,7 @@ def choose(
 
 
 def _read_first(search: Search | OneCheckpoint, read: Callable[[Committed], T]) -> Choice[T] | None:
-    for record, warnings in search:
+    for record, warnings, _ in search:
         try:
             return Choice(record, read(record), warnings)
         except DamageError as damage:

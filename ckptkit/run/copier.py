@@ -111,6 +111,13 @@ class Copier:
             if self._failure is not None and not (newest_only and self._has_newest_since >= ticket):
                 raise self._failure
 
+    def await_rest(self, seconds: float, is_late: Callable[[], bool]) -> None:
+        """Wait a limited time for the copies that are under way. It asks for no new look, and raises nothing."""
+        end = time.monotonic() + seconds
+        with self._changed:
+            while self._answered < self._asked and self._is_running and time.monotonic() < end and not is_late():
+                self._changed.wait(0.1)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Pause the copy inside this `with`, to leave the processors to a save."""

@@ -41,6 +41,22 @@ def summarize(order: Order, run: Run, leaving: Container[str], *, is_home: bool)
     )
 
 
+def out_of_sight(entries: Iterable[Elsewhere], order: Order, in_sight: Container[str]) -> tuple[Elsewhere, ...]:
+    """Those entries that still lead and lie in none of the places `in_sight`, such as on another machine's disk."""
+
+    def leads(name: str, value: float) -> bool:
+        others = [each.manifest.metrics[name] for each in order.committed if name in each.manifest.metrics]
+        return not any(each <= value for each in others) or not any(each >= value for each in others)
+
+    found = {}
+    for each in _still_absent(entries, order):
+        if each.place not in in_sight or each.host not in (None, socket.gethostname()):
+            metrics = {name: value for name, value in each.metrics.items() if leads(name, value)}
+            if (is_newest := newer([each], order) is not None) or metrics:
+                found[each.id] = each._replace(is_mirror=False, is_newest=is_newest, metrics=metrics)
+    return tuple(found.values())
+
+
 def recorded(run: Run) -> tuple[Elsewhere, ...]:
     notes = read_notes(run, warns=False)
     return notes.elsewhere if notes else ()

@@ -62,7 +62,8 @@ class RunNotes:
 
     def for_a_copy(self) -> "RunNotes":
         """What also holds for a copy of the place."""
-        return replace(self, elsewhere=(), job=None)
+        best = (each._replace(is_mirror=False, is_newest=False) for each in self.elsewhere if each.metrics)
+        return replace(self, elsewhere=tuple(best), job=None)
 
 
 def read_notes(run: Run, *, warns: bool = True) -> RunNotes | None:

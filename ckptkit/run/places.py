@@ -11,7 +11,7 @@ from ckptkit.run.order import Listing, Order
 from ckptkit.run.place import Place, warning_on_failure
 from ckptkit.run.position import new_writer_id
 from ckptkit.run.pruning import Hold, Plan
-from ckptkit.run.records import Checkpoint, Committed, Record, VanishedError
+from ckptkit.run.records import Checkpoint, Committed, Record, VanishedError, is_usable
 from ckptkit.run.selection import Transfer
 from ckptkit.storage.progress import Meter
 
@@ -56,6 +56,14 @@ class Places:
             else:
                 self.admit(place)
         return self.order()
+
+    def look_for(self, step: int) -> Order:
+        """Look for one step. Once the other places have answered, their outage must not hold up a roll-back."""
+        if self.has_looked:
+            self.home.read_all()
+            if any(slot.step == step and is_usable(each) for slot, each in self.home.inventory.records.items()):
+                return self.order()
+        return self.look()
 
     def look_once(self) -> None:
         """Before a first save: look at the places that have not answered yet, and raise if one holds another run."""
@@ -110,9 +118,11 @@ class Places:
         if not self._answered:
             return {}
         here, others = place.inventory.index.file_counts, (each for each in self.all if each is not place)
+        recorded = [entry for each in self.all for entry in each.notes.elsewhere]
+        unseen = elsewhere.out_of_sight(recorded, order, {each.run.path for each in self.all})
         if not leaving and all(each.inventory.index.file_counts.keys() <= here.keys() for each in others):
-            return {"elsewhere": ()}
-        return {"elsewhere": elsewhere.summarize(order, place.run, leaving, is_home=place is self.home)}
+            return {"elsewhere": unseen}
+        return {"elsewhere": elsewhere.summarize(order, place.run, leaving, is_home=place is self.home) + unseen}
 
     def require_nothing_lost(self) -> None:
         """For a run in which no checkpoint was found: raise unless it is a first run."""

@@ -128,7 +128,10 @@ class Attempts:
         self._places.require_nothing_lost()
 
     def _look(self) -> Order:
-        self.order = self._places.look()
+        wanted = self._wanted
+        slot = None if wanted.is_elsewhere or wanted.name is None else names.parse_slot(wanted.name)
+        step = slot.step if slot else wanted.step
+        self.order = self._places.look() if step is None else self._places.look_for(step)
         return self.order
 
     def _offer(self, candidate: Candidate) -> Offer:
