@@ -81,7 +81,8 @@ def _explain(status: int | None, timeout: float, orders: Orders) -> Report:
         return Report(f"it ended before step {orders.end}", is_fault=True)
     return Report(
         f"it ended without training {orders.steps} steps in a loop over CheckpointManager.steps(). Either it never "
-        "calls steps(), or it leaves that loop early, or its launcher dropped the environment"
+        "calls steps(), or it leaves that loop early (then ask for fewer --steps), or its launcher "
+        "dropped the environment"
     )
 
 
@@ -93,13 +94,15 @@ def _add_descendants(family: dict[psutil.Process, None]) -> None:
 
 def _kill(family: dict[psutil.Process, None]) -> None:
     """Parents first, so that none starts anything new when its child dies."""
-    for process in list(family):
-        with suppress(psutil.Error):
-            process.suspend()
-            family |= dict.fromkeys(process.children(recursive=True))
-    for process in family:
-        with suppress(psutil.Error):
-            process.kill()
+    try:
+        for process in list(family):
+            with suppress(psutil.Error):
+                process.suspend()
+                family |= dict.fromkeys(process.children(recursive=True))
+    finally:  # Ctrl-C must not leave them suspended
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
     for process in list(family)[1:]:
         with suppress(psutil.Error):
             deadline = time.monotonic() + 10

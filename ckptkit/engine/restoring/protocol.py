@@ -44,6 +44,8 @@ _SHARE_OF_FREE_MEMORY = 0.5
 class Options:
     strict: bool = True
     rng: bool = True
+    is_beside_others: bool = False
+    """Whether the global generators go with other weights, so that only a restore of every entry may set them."""
     advice: str = "Pass strict=False to restore the parts that match."
     """What the caller can do if the keys differ."""
 
@@ -97,6 +99,7 @@ def prepare(attempt: Attempt, state: State, options: Options, meter: Meter, open
     plan.check(title, options.advice)
 
     is_resume = generators.takes_weights(state, contents.entries, manifest)
+    is_resume &= not options.is_beside_others or state.keys() >= {*contents.entries, *record.tool_entries}
     has_rng = options.rng and contents.rng is not None and is_resume
     generator_states = source.allocate(contents.rng if has_rng else None)
     room = _room_for_blocks(plan, attempt.ranks_on_host) if record.storage.has_costly_reads else 0
@@ -109,6 +112,8 @@ def prepare(attempt: Attempt, state: State, options: Options, meter: Meter, open
     plan.check(title, options.advice)
 
     tool_files.plan_loads(plan, attempt, contents, state, home, meter, opened)
+    if attempt.is_before_nan:
+        plan.add(Stage.OTHERS, (), partial(gradients.drop_if_not_finite, plan.given_gradients))
     if has_rng:
         states = Decoder({each.name: each.target for each in generator_states}).decode(contents.rng, RNG_PATH)
         generators.plan_globals(plan, states, state, manifest, call)
