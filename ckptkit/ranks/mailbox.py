@@ -30,14 +30,11 @@ class Mailbox:
     def __init__(self, store: Any, timeout: float) -> None:
         self.origin = store
         self._timeout = timedelta(seconds=timeout)
+        self._idle_clients: list[Any] = []
+        """Each wait takes one for itself, since a blocking wait stalls every other thread that uses the same client."""
 
     @cached_property
     def _client(self) -> Any:
-        return self._connect()
-
-    @cached_property
-    def _waiting_client(self) -> Any:
-        """A blocking wait stalls every other thread that uses the same client."""
         return self._connect()
 
     def put(self, messages: Mapping[str, Any]) -> None:
@@ -95,23 +92,23 @@ class Mailbox:
             except RuntimeError as error:
                 failures.append(error)
             finally:
+                self._idle_clients.append(client)
                 finished.set()
 
         with self._reaching_store():
-            client = self._waiting_client
+            try:
+                client = self._idle_clients.pop()
+            except IndexError:
+                client = self._connect()
             if client is self.origin:  # the training uses it too, so it must not be blocked
                 return self._poll(keys, started + seconds, gives_up)
             if gives_up is None and threading.current_thread() is not threading.main_thread():
                 block()
             else:
-                try:
-                    _start_or_run(block)  # on another thread, since a wait in C++ is deaf to Ctrl-C
-                    while not finished.wait(_SECONDS_BETWEEN_QUESTIONS):
-                        if gives_up is not None and gives_up():
-                            return False
-                finally:
-                    if not finished.is_set():
-                        del self._waiting_client  # still busy
+                _start_or_run(block)  # on another thread, since a wait in C++ is deaf to Ctrl-C
+                while not finished.wait(_SECONDS_BETWEEN_QUESTIONS):
+                    if gives_up is not None and gives_up():
+                        return False
             # Each kind of Store reports a timeout in its own way; only a timeout takes that long.
             if failures and time.monotonic() - started < seconds / 2:
                 raise failures[0]

@@ -85,12 +85,12 @@ class Disk:
                 if not self._is_ours(source):
                     real[name](*filter(None, (source, target)), **options)
                     return
-                assert target is None or os.path.dirname(source) == os.path.dirname(target)
+                assert not (target and source_goes) or os.path.dirname(source) == os.path.dirname(target)
                 changes = {os.path.basename(source): None} if source_goes else {}
                 if target is not None:
                     changes[os.path.basename(target)] = self._nodes[os.stat(source).st_ino]
                 real[name](*filter(None, (source, target)))
-                self.log.append(Naming(self._nodes[os.stat(os.path.dirname(source)).st_ino], changes))
+                self.log.append(Naming(self._nodes[os.stat(os.path.dirname(target or source)).st_ino], changes))
 
             return call
 
