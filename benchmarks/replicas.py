@@ -17,7 +17,7 @@ from benchmarks import states
 from benchmarks.earlier_release import PROJECT
 from benchmarks.harness import Results, scratch
 
-SAMPLING_COMMIT = "199b299"
+SAMPLING_COMMIT = "f9c7283"
 
 _RANK = """
 import json, sys, time, torch, torch.distributed as dist
