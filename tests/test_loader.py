@@ -143,6 +143,13 @@ def test_another_length_goes_on_from_the_same_share_with_a_warning():
     assert take(halved, 1)[0][0][0] == take(loader, 1)[0][0][0]
 
 
+def test_a_state_of_the_first_releases_goes_on_as_it_did_there():
+    loader = make()
+    loader.load_state_dict({"seed": 5, "epoch": 1, "batch": 2, "batches": 4})
+    expected = [[(4, 0.535), (8, 0.893), (1, 0.742)], [(5, 0.735), (6, 0.38)]]
+    assert [[(row[0], round(row[2], 3)) for row in batch] for batch in take(loader)] == expected
+
+
 class Stream(data.IterableDataset):
     def __iter__(self):
         return iter(torch.arange(20))
@@ -150,7 +157,7 @@ class Stream(data.IterableDataset):
 
 def test_what_it_cannot_wrap_gets_the_way_forward(manager):
     for loader, advice in (
-        (DataLoader(Stream()), "StatefulDataLoader"),
+        (DataLoader(data.datapipes.iter.IterableWrapper([1])), "DataPipe"),
         (StatefulDataLoader(Augmenting()), "as it is"),
         (Augmenting(), "wraps a DataLoader"),
     ):
@@ -162,7 +169,7 @@ def test_what_it_cannot_wrap_gets_the_way_forward(manager):
     for call in (lambda state: manager.save(2, state), manager.restore):
         with pytest.raises(UnsupportedStateError, match=r"state\['data'\] .* ckptkit.ResumableLoader"):
             call({"data": DataLoader(Augmenting())})
-    with pytest.raises(UnsupportedStateError, match="StatefulDataLoader"):
+    with pytest.raises(UnsupportedStateError, match="ResumableLoader"):
         manager.save(2, {"data": DataLoader(Stream())})
 
 
@@ -183,3 +190,43 @@ def test_torchdatas_loader_works_as_an_entry(manager, workers, iterable):
     expected = take(batches), torch.rand(1)
     manager.restore(state := build())
     assert (take(state["data"]), torch.rand(1)) == expected
+
+
+class Noisy(data.IterableDataset):
+    def __iter__(self):
+        return (Augmenting()[index] for index in range(8))
+
+
+class NoisyWithState(data.IterableDataset):
+    done = 0
+
+    def __iter__(self):
+        while self.done < 8:
+            self.done += 1
+            yield Augmenting()[self.done]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("dataset", [Augmenting, Noisy, NoisyWithState])
+def test_the_generators_of_torchdatas_workers_come_back(manager, dataset, persistent):
+    def build():
+        return {"data": StatefulDataLoader(dataset(), 2, num_workers=2, persistent_workers=persistent)}
+
+    state = build()
+    take(state["data"])
+    batches = iter(state["data"])
+    take(batches, 1)  # the second worker has given nothing in this epoch
+    manager.save(1, state)
+    expected = take(batches, 2)
+    manager.save(2, state)
+    expected += take(batches) + take(state["data"])
+    for step, done in ((1, 0), (2, 2)):
+        manager.restore(state := build(), step=step)
+        assert take(state["data"]) + take(state["data"]) == expected[done:]

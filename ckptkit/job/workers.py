@@ -1,7 +1,8 @@
 """Keeping notices from loader workers, whose death would raise in the step that must finish.
 
 Scripts start workers before their loop, and a running worker cannot be changed. So importing this module prepares every
-worker that starts later. Until the process begins a loop, a worker obeys signals as usual. Nothing here imports torch.
+worker that starts later. Until the process begins a loop, a worker obeys signals as usual.
+Importing it imports no torch.
 """
 
 import multiprocessing
@@ -52,6 +53,10 @@ def _start_worker(worker: Any, start: Callable[[BaseProcess], None]) -> None:
     if os.getpid() not in _shared_flags:
         _shared_flags[os.getpid()] = multiprocessing.RawValue("b", _has_loop)
     method = worker._start_method or multiprocessing.get_start_method()
+    if worker._target.__module__.startswith("torchdata."):
+        from ckptkit.job import torchdata_generators  # here, since it imports torch
+
+        worker._target = torchdata_generators.with_generators(worker._target)
     worker._target = partial(_run_worker, worker._target, _shared_flags[os.getpid()], method)
     if method == "spawn":
         resource_tracker.ensure_running()  # starting it would unblock the signals

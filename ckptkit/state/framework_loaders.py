@@ -1,15 +1,18 @@
 """The data loaders that Accelerate's `prepare` and Fabric's `setup_dataloaders` return."""
 
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from functools import cache, wraps
 from typing import Any
 
-from ckptkit.state.libraries import is_instance
+from ckptkit.state.libraries import is_instance, loaded_class
 
 _ACCELERATE = "accelerate.data_loader"
 _FABRICS = ("lightning.fabric", "lightning_fabric")
+
+_unsplit: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class Framework:
@@ -71,7 +74,8 @@ class _Fabric(Framework):
 def framework_of(loader: Any) -> Framework:
     if is_instance(loader, _ACCELERATE, "DataLoaderDispatcher") or getattr(loader, "skip_batches", None):
         raise TypeError(
-            "ResumableLoader can't follow Accelerate's dispatch_batches or skip_first_batches: leave them out"
+            "ResumableLoader can't follow Accelerate's dispatch_batches or skip_first_batches: leave them out. For a "
+            "stream, that takes Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=False))"
         )
     return _find(loader)
 
@@ -81,14 +85,29 @@ def plain_loader(value: Any) -> Any:
     return _find(value).loader
 
 
-def refuse_unsplit_in_prepare(caller: FrameType, is_split: bool) -> None:
-    """Raise if `caller` is Accelerate's `prepare`, which would give every rank all of a loader that it doesn't know."""
-    is_prepare = caller.f_globals.get("__name__") == "accelerate.accelerator"
-    if is_prepare and not is_split and getattr(caller.f_locals.get("self"), "num_processes", 1) > 1:
-        raise TypeError(
-            "Accelerate can't split a ResumableLoader between ranks. Prepare the DataLoader first: "
-            "ckptkit.ResumableLoader(accelerator.prepare(loader))"
-        )
+def refuse_in_prepare(loader: object) -> None:
+    """Have Accelerate's `prepare` raise for `loader` on several ranks. It would give each rank all of the data."""
+    _unsplit.add(loader)
+    if accelerator := loaded_class("accelerate.accelerator", "Accelerator"):
+        _guard_prepare(accelerator)
+
+
+@cache
+def _guard_prepare(accelerator: Any) -> None:
+    """Wrap the method that `prepare` calls for each object, since Accelerate has no hook for a class of others."""
+    if (prepare_one := getattr(accelerator, "_prepare_one", None)) is None:
+        return
+
+    @wraps(prepare_one)
+    def guarded(self: Any, obj: Any, *arguments: Any, **options: Any) -> Any:
+        if any(obj is each for each in _unsplit) and self.num_processes > 1:
+            raise TypeError(
+                "Accelerate can't split a ResumableLoader between ranks. Prepare the DataLoader first: "
+                "ckptkit.ResumableLoader(accelerator.prepare(loader))"
+            )
+        return prepare_one(self, obj, *arguments, **options)
+
+    accelerator._prepare_one = guarded
 
 
 def _find(value: Any) -> Framework:

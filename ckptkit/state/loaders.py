@@ -1,22 +1,66 @@
 """Data loaders as entries of a state."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.state import framework_loaders
+from ckptkit.state.libraries import is_instance
 from ckptkit.state.walk import Path, is_stateful, show
+
+_on_progress: ContextVar[Callable[[], None]] = ContextVar("on_progress", default=lambda: None)
+
+
+@contextmanager
+def reporting_to(on_progress: Callable[[], None]) -> Iterator[None]:
+    """Within this block, a loader that reads its stream again keeps calling `on_progress`, so that other ranks wait."""
+    token = _on_progress.set(on_progress)
+    try:
+        yield
+    finally:
+        _on_progress.reset(token)
+
+
+def report_progress() -> None:
+    _on_progress.get()()
 
 
 def refuse_bare(value: Any, path: Path) -> None:
+    """Raise for a DataLoader that needs a ResumableLoader in its place: it keeps no position, or a wrong one."""
     inner = framework_loaders.plain_loader(value)
-    if isinstance(inner, DataLoader) and not is_stateful(inner):
-        is_iterable = isinstance(inner.dataset, IterableDataset)
-        remedy = "use torchdata's StatefulDataLoader" if is_iterable else "wrap it as ckptkit.ResumableLoader(loader)"
-        raise UnsupportedStateError(f"{show(path)} is a DataLoader, which does not know its position: {remedy}")
+    if not isinstance(inner, DataLoader):
+        return
+    if not is_stateful(inner):
+        raise UnsupportedStateError(
+            f"{show(path)} is a DataLoader, which does not know its position: "
+            "wrap it as ckptkit.ResumableLoader(loader)"
+        )
+    if size := unsaved_shuffle_buffer(inner.dataset):
+        raise UnsupportedStateError(
+            f"{show(path)} would lose examples at a resume, since the `datasets` library leaves the buffer of "
+            "shuffle() out of its state. Put ckptkit.ResumableLoader(DataLoader(dataset, ...)) in its place. For a "
+            f"fast resume, give that shuffle_buffer={size} too, and shuffle only the shards, with buffer_size=1"
+        )
+
+
+def is_of_datasets_library(dataset: Any) -> bool:
+    return is_instance(dataset, "datasets.iterable_dataset", "IterableDataset")
+
+
+def unsaved_shuffle_buffer(dataset: Any) -> int | None:
+    """The size of a shuffle buffer that a stream of the `datasets` library has, and leaves out of its state."""
+    stages = [getattr(dataset, "_ex_iterable", None)] if is_of_datasets_library(dataset) else []
+    while stages:
+        stage = stages.pop()
+        if is_instance(stage, "datasets.iterable_dataset", "BufferShuffledExamplesIterable") and stage.buffer_size > 1:
+            return int(stage.buffer_size)
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    return None
 
 
 def present_state(live: Any) -> Any:
