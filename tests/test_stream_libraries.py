@@ -1,6 +1,7 @@
 """ResumableLoader on the streams of the `datasets` library and of webdataset, from local files."""
 
 import json
+import multiprocessing
 import random
 import shutil
 from functools import partial
@@ -84,11 +85,12 @@ def labelled(pipeline):
 STREAMS = {
     "plain": from_json,
     "shuffled": lambda folder: from_json(folder).shuffle(seed=0, buffer_size=20).map(augment),
-    "shuffled shards": lambda folder: from_json(folder).shuffle(seed=0, buffer_size=1),
+    "shuffled shards": lambda folder: from_json(folder).shuffle(seed=0, buffer_size=1, max_buffer_input_shards=1),
     "mapped": lambda folder: from_json(folder).map(augment),
     "mapped in batches": lambda folder: from_json(folder).map(lambda rows: rows, batched=True, batch_size=10),
     "interleaved": interleaved,
     "wrapped": lambda folder: Pairs(from_json(folder)),
+    "wrapped mixed shards": lambda folder: Pairs(from_json(folder).shuffle(seed=0, buffer_size=1)),
     "wrapped shuffled": lambda folder: Pairs(from_json(folder).shuffle(seed=0, buffer_size=20)),
     "tars": lambda folder: labelled(from_tars(folder, shardshuffle=False)),
     "shuffled tars": lambda folder: labelled(from_tars(folder, shardshuffle=4).shuffle(20)),
@@ -118,6 +120,7 @@ def test_a_librarys_stream_resumes_exactly(files, kind, workers):
 
 
 def ranked_job(rank, folder):
+    multiprocessing.set_start_method("fork", force=True)  # as under torchrun
     kinds = ("shuffled", "mapped", "shuffled tars")
     return [items_of(kind, folder, workers, 2)[0] for kind, workers in zip(kinds, WORKERS, strict=True)]
 
@@ -129,9 +132,9 @@ def test_streams_that_are_split_by_node(files):
 
 
 @pytest.mark.parametrize("kind", ["plain", "shuffled shards", "mapped", "mapped in batches", "interleaved", "wrapped"])
-@pytest.mark.parametrize("buffer", [None, 16])
-def test_the_state_of_a_datasets_stream_spares_reading_it_again(files, manager, caplog, kind, buffer):
-    build = partial(wrap, shuffle_buffer=buffer)
+@pytest.mark.parametrize(("workers", "buffer"), [("no workers", None), ("workers", 16)])
+def test_the_state_of_a_datasets_stream_spares_reading_it_again(files, manager, caplog, kind, workers, buffer):
+    build = partial(wrap, workers=workers, shuffle_buffer=buffer)
     take(loader := build(STREAMS[kind](files)), 19)
     manager.save(1, {"data": loader})
     manager.restore({"data": (resumed := build(STREAMS[kind](files)))})

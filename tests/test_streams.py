@@ -1,5 +1,6 @@
 """ResumableLoader on hand-written iterable datasets."""
 
+import gc
 import logging
 import os
 import pickle
@@ -9,7 +10,7 @@ import time
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing import active_children
+from multiprocessing import active_children, set_start_method
 
 import numpy as np
 import psutil
@@ -97,6 +98,14 @@ def test_no_global_generator_moves():
     loader.load_state_dict(loader.state_dict())
     take(loader)
     assert (random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()) == before
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_resumes_too():
+    take(loader := ResumableLoader(DataLoader(Packer(), 4, num_workers=1)), 14)
+    resumed = ResumableLoader(DataLoader(Packer(), 4, num_workers=1, multiprocessing_context="spawn"))
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed) == take(loader)
 
 
 class SeededByWorker(IterableDataset):
@@ -188,6 +197,24 @@ def test_a_batch_that_failed_is_made_again():
     assert seen + take(loader) == take(wrap(Counted(), seed=0))
 
 
+def test_a_pass_ends_with_its_loader_and_is_not_left_to_the_collector():
+    ended = []
+
+    class Closing(IterableDataset):
+        def __iter__(self):
+            try:
+                yield from range(99)
+            finally:
+                ended.append(True)
+
+    gc.disable()
+    try:
+        take(wrap(Closing()), 1)
+        assert ended
+    finally:
+        gc.enable()
+
+
 @dataclass
 class Sample:
     value: object
@@ -255,6 +282,8 @@ def test_a_later_resume_keeps_the_skip_after_a_loss_spike(run):
 
 
 def ranked_job(rank, run):
+    set_start_method("fork", force=True)  # as under torchrun
+
     def job(name, total, dataset, workers):
         state = {"data": wrap(dataset(60, rank), workers, seed=0, shuffle_buffer=8)}
         batches = state["data"].cycle()

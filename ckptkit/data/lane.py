@@ -87,9 +87,10 @@ class Lane(Dataset[Any]):
         self._collate, self._batch_size, self._drop_last = loader.collate_fn, loader.batch_size, loader.drop_last
         self._is_in_worker = loader.num_workers > 0
         self._lives_on = not loader.num_workers or loader.persistent_workers
-        is_lossy = any(map(unsaved_shuffle_buffer, parts.parts_of(self.dataset)))
-        self._has_state = is_stateful(self.dataset) and not is_lossy
-        self._carries_state = self._lives_on and self._has_state and not is_of_datasets_library(self.dataset)
+        of_datasets = list(filter(is_of_datasets_library, parts.parts_of(self.dataset)))
+        self._has_state = is_stateful(self.dataset) and not any(map(unsaved_shuffle_buffer, of_datasets))
+        # The `datasets` library's streams carry nothing from one pass to the next.
+        self._carries_state = self._lives_on and self._has_state and not of_datasets
         self._shuffle_buffer, size = shuffle_buffer, loader.batch_size or 1
         # A block is what is read at once. It holds whole batches, so that no item is in hand when a mark is taken.
         batches_in_block = max(1, (shuffle_buffer or 0) // size)
@@ -114,6 +115,15 @@ class Lane(Dataset[Any]):
         finally:
             self._generators = host_generators.get()
             host_generators.put(outer)
+
+    def close(self) -> None:
+        """End the pass over the dataset now.
+
+        The collector would do it at any moment, even in a forked process, and a pass that waits for its threads as it
+        ends, as those of the `datasets` library do, would hang there.
+        """
+        self._answers: Iterator[Made] = iter(())
+        self._catching_up: Iterator[Progress] = iter(())
 
     def _answer(self, ticket: Any) -> Progress | Made | Ended:
         if self._put_back is None:
@@ -192,7 +202,7 @@ class Lane(Dataset[Any]):
         return put_back
 
     def _rewind(self) -> None:
-        self._answers: Iterator[Made] = iter(())  # first, since a pass may change its dataset as it is closed
+        self.close()  # first, since a pass may change its dataset as it is closed
         assert self._put_back is not None
         self._put_back()
 

@@ -190,6 +190,11 @@ class Stream:
 
     def _drop_workers(self) -> None:
         self._pass = self._inner = None
+        self._lane.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_lane"):
+            self._lane.close()
 
     def _end_epoch(self, carried: Mapping[int, bytes | None]) -> None:
         self.position = Position(self.position.seed, self.position.epoch + 1, 0)
@@ -222,7 +227,8 @@ class Stream:
 
     def _await_lanes(self, opened: _Pass) -> None:
         _, epoch, number = self.position
-        done, arrived, has_told = [0] * len(self._bookmarks), set(), False
+        done, has_told = [0] * len(self._bookmarks), False
+        arrived: set[int] = set()
         is_leader = not _is_distributed() or dist.get_rank() == 0
         shown = None if is_leader else False
         with Meter("Reading the stream again", shown, loaders.report_progress, counts_bytes=False) as meter:
@@ -232,7 +238,8 @@ class Stream:
                 if progress.is_lost:
                     raise _PositionLostError(
                         "read again, it gives other batches. Its data has changed, or it depends on something other "
-                        "than the global generators and set_epoch, such as a shuffle without a seed"
+                        "than the global generators and set_epoch, such as a shuffle without a seed or the timing of "
+                        "threads"
                     )
                 if progress.is_read_again and not has_told:
                     has_told = True

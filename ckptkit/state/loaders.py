@@ -44,7 +44,8 @@ def refuse_bare(value: Any, path: Path) -> None:
         raise UnsupportedStateError(
             f"{show(path)} would lose examples at a resume, since the `datasets` library leaves the buffer of "
             "shuffle() out of its state. Put ckptkit.ResumableLoader(DataLoader(dataset, ...)) in its place. For a "
-            f"fast resume, give that shuffle_buffer={size} too, and shuffle only the shards, with buffer_size=1"
+            f"fast resume, give that shuffle_buffer={size} too, and shuffle only the shards, with buffer_size=1 "
+            "and max_buffer_input_shards=1"
         )
 
 
@@ -54,7 +55,7 @@ def is_of_datasets_library(dataset: Any) -> bool:
 
 def unsaved_shuffle_buffer(dataset: Any) -> int | None:
     """The size of a shuffle buffer that a stream of the `datasets` library has, and leaves out of its state."""
-    stages = [getattr(dataset, "_ex_iterable", None)] if is_of_datasets_library(dataset) else []
+    stages: list[Any] = [getattr(dataset, "_ex_iterable", None)] if is_of_datasets_library(dataset) else []
     while stages:
         stage = stages.pop()
         if is_instance(stage, "datasets.iterable_dataset", "BufferShuffledExamplesIterable") and stage.buffer_size > 1:
