@@ -123,7 +123,6 @@ class Lane(Dataset[Any]):
         ends, as those of the `datasets` library do, would hang there.
         """
         self._answers: Iterator[Made] = iter(())
-        self._catching_up: Iterator[Progress] = iter(())
 
     def _answer(self, ticket: Any) -> Progress | Made | Ended:
         if self._put_back is None:
