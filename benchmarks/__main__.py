@@ -20,6 +20,7 @@ from benchmarks import (
     mirror,
     object_store,
     replicas,
+    streams,
     training,
 )
 from benchmarks.harness import Results
@@ -51,6 +52,7 @@ SUITES = {
     "long-mirror": long_mirror.costs,
     "copy": mirror.beside_rclone,
     "auto-run": mirror.auto_run,
+    "streams": streams.costs,
     "earlier-release": earlier_release.costs,
     "faults": faults.beside_peers,
 }

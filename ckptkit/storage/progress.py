@@ -17,8 +17,14 @@ class Meter:
     """
 
     def __init__(
-        self, label: str = "", shown: bool | None = False, on_advance: Callable[[], None] = lambda: None
+        self,
+        label: str = "",
+        shown: bool | None = False,
+        on_advance: Callable[[], None] = lambda: None,
+        *,
+        counts_bytes: bool = True,
     ) -> None:
+        self._counts_bytes = counts_bytes
         self._label, self._shown, self._on_advance = label, shown, on_advance
         self.total = self.done = 0
         self._quiet_until = time.monotonic() + QUIET_SECONDS
@@ -38,7 +44,7 @@ class Meter:
             if not self._shown:
                 return
             if self._bar is None and time.monotonic() >= self._quiet_until:
-                self._bar = _new_bar()
+                self._bar = _new_bar(self._counts_bytes)
                 self._bar.add_task(self._label, completed=self.done, total=self.total or None)
                 self._bar.start()
             elif self._bar is not None:
@@ -71,13 +77,13 @@ def _is_terminal() -> bool:
         return False
 
 
-def _new_bar() -> Any:
+def _new_bar(counts_bytes: bool) -> Any:
     from rich import console, progress  # here, since most work is too short to pay for the import
 
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(),
+        progress.DownloadColumn() if counts_bytes else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True, force_terminal=True),
         transient=True,

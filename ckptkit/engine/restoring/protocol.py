@@ -58,6 +58,7 @@ class Prepared:
     frozen: FrozenSource
     plan: Plan
     title: str
+    open_files: ExitStack
 
     def apply(self) -> None:
         try:
@@ -70,6 +71,7 @@ class Prepared:
         for request in self.plan.in_place:
             if not request.target.is_inference():
                 increment_version(request.target)
+        self.open_files.close()  # a loader may start workers now, which would keep these files on the disk
         self.plan.apply()
 
 
@@ -78,8 +80,9 @@ def prepare(attempt: Attempt, state: State, options: Options, meter: Meter, open
     call, record, manifest = attempt.call, attempt.record, attempt.record.manifest
     title = record.path + (" (a weights-only checkpoint)" if record.checkpoint.weights_only else "")
 
-    contents = attempt.on_every_rank(lambda: opened.enter_context(Contents(record, call.rank, call.size)))
-    source, frozen = open_source(contents, meter, opened)
+    open_files = opened.enter_context(ExitStack())
+    contents = attempt.on_every_rank(lambda: open_files.enter_context(Contents(record, call.rank, call.size)))
+    source, frozen = open_source(contents, meter, open_files)
     if contents.left_out:
         frozen.compare(state, call)
 
@@ -121,7 +124,7 @@ def prepare(attempt: Attempt, state: State, options: Options, meter: Meter, open
     plan.notes += generators.resizing_notes(manifest, call.size, unmerged, rng=has_rng)
     if call.is_leader and (problems := problems_in(record, manifest.extras, Meter(on_advance=call.progress))):
         plan.notes.append(f"the extras of {record.path} are damaged ({DamageError(*problems)}). The restore needs none")
-    return Prepared(source, frozen, plan, title)
+    return Prepared(source, frozen, plan, title, open_files)
 
 
 def _match(source: Source, state: State, options: Options, call: Collective, with_values: Collection[str] = ()) -> Plan:

@@ -23,7 +23,7 @@ from ckptkit.run.contents import Contents
 from ckptkit.run.position import Position, position_after_restore
 from ckptkit.run.records import Checkpoint, Committed
 from ckptkit.run.writer import RunWriter
-from ckptkit.state import settings
+from ckptkit.state import loaders, settings
 from ckptkit.state.capture import check_state
 from ckptkit.state.decode import Decoder, MapLocation
 from ckptkit.storage.progress import Meter, size_text
@@ -77,7 +77,7 @@ class Restorer:
 
             contents, starts = prepared.source.contents, settings.starts_by_place(state)
             entries = [*contents.entries, *record.tool_entries]
-            with self._holdings.restoring(state, entries):
+            with self._holdings.restoring(state, entries), loaders.reporting_to(call.progress):
                 prepared.apply()
                 damaged = {name for names in call.gather(list(contents.made_good)) for name in names}
                 repairs = self._mend(call, record, damaged, opened)
