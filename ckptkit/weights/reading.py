@@ -62,7 +62,7 @@ def _decode(saved: SavedWeights, request: WarmStart, opened: ExitStack) -> Loade
             decoder = Decoder(source.stand_ins(node), keep_objects=True)
             plan = request.plan(decoder.decode(node, label), decoder, path)
             source.read_into(plan.fresh, later=plan.in_place)
-            return Loaded(None, request.finish(plan, path), Prepared(source, frozen, plan, path).apply)
+            return Loaded(None, request.finish(plan, path), Prepared(source, frozen, plan, path, ExitStack()).apply)
         requests = source.allocate(node)
         source.read_into(requests, every_block=request.entry is None)
         tensors = {each.name: each.target for each in requests}
