@@ -170,9 +170,8 @@ def test_a_mirror_whose_key_may_not_delete_gets_over_a_copy_that_was_cut_short(b
     with warnings.catch_warnings(), manager:
         warnings.filterwarnings("ignore", "could not clear")
         manager.save(1, marked(1))
-    assert [each.path for each in bucket.manager().checkpoints()] == [
-        bucket / "run/step-00000001"
-    ] and bucket.verify().ok
+    (copy,) = bucket.manager().checkpoints()  # beside the remains, which might be another job's copy in flight
+    assert copy.path == bucket / "run/step-00000001-r1" and bucket.verify().ok
 
 
 def test_a_mirror_catches_up_after_an_outage_of_its_store(bucket, flaky, proxy, run, monkeypatch):
