@@ -157,6 +157,7 @@ def test_what_cannot_be_told_exits_with_2(run, tmp_path):
         assert status == 2 and other.name in errors
 
 
+@pytest.mark.slow
 def test_memory_follows_the_largest_tensor(tmp_path):
     for name in (0, 1):
         CheckpointManager(tmp_path / str(name)).save(

@@ -37,6 +37,7 @@ def drill(run, *flags, launcher=PYTHON, options=()):
     return status, json.loads(output)
 
 
+@pytest.mark.slow
 def test_a_correct_script_passes_and_nothing_real_changes(run, tmp_path):
     subprocess.run([*PYTHON, run, "short", "mirror"], check=True)
     (tmp_path / "after the loop").unlink()

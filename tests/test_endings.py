@@ -49,6 +49,7 @@ AFTER_A_FAILED_SAVE = {
 }
 
 
+@pytest.mark.slow
 def test_a_failure_that_nobody_collected_turns_a_status_of_0_into_1(tmp_path):
     cases = [*(["failed_save", then] for then in AFTER_A_FAILED_SAVE), ["in_child", "fork"], ["failed_last_hook"]]
     *scripts, child, hook = run_cases(tmp_path, cases)

@@ -52,6 +52,7 @@ def test_info_beyond_its_limit_is_refused_at_the_start_and_costs_no_later_save(r
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs limits on memory and processor time")
+@pytest.mark.slow
 def test_info_that_is_too_deep_or_shares_its_children_is_refused_quickly(run):
     code = """
         import argparse, dataclasses, resource, sys, time, psutil

@@ -163,6 +163,7 @@ def framework_job(rank, run, set_up):
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("set_up", [with_accelerate, with_fabric])
+@pytest.mark.slow
 def test_what_a_framework_prepares_resumes_exactly_and_restores_into_plain_objects(run, set_up, size):
     on_ranks(size, framework_job, run, set_up)
     model = nn.Sequential(nn.Linear(1, 4), nn.Dropout(), nn.Linear(4, 1))

@@ -56,6 +56,7 @@ def final_files(directory):
 
 
 @pytest.mark.parametrize(("size", "persistent"), [(1, False), (1, True), (2, False)])
+@pytest.mark.slow
 def test_a_run_that_is_stopped_again_and_again_ends_bit_for_bit_the_same(tmp_path, size, persistent):
     assert attempt(tmp_path / "straight", size, 0, persistent) == (list(range(1, TOTAL + 1)), [0] * size)
     chance, run, saved = random.Random(size + persistent), tmp_path / "stopped", 0

@@ -41,6 +41,7 @@ def test_the_slurm_script_requeues_a_job_that_saved_for_the_signal(tmp_path, run
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_package_installs(tmp_path, source):
     project, target = tmp_path / "project", tmp_path / "installed"
     shutil.copytree(ROOT / "ckptkit", project / "ckptkit", ignore=shutil.ignore_patterns("__pycache__"))

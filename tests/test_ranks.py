@@ -152,6 +152,7 @@ def write_slowly(rank, run):
         assert time.monotonic() - started > 3
 
 
+@pytest.mark.slow
 def test_a_slow_rank_that_is_still_writing_is_not_a_dead_one(run):
     on_ranks(2, write_slowly, run)
 
@@ -313,6 +314,7 @@ def torchrun(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_a_torchrun_job_that_loses_a_worker_finishes_bit_for_bit(tmp_path):
     output = torchrun("--max-restarts=1", "-m", "tests.elastic_job", tmp_path)
     assert "attempt 1 resumes after step 2" in output and "same as uninterrupted" in output

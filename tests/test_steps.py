@@ -219,6 +219,7 @@ def agreeing(rank, run):
     return outcome
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_time_and_on_a_signal_that_one_got_and_name_one_that_stays_behind(run):
     first, second, _ = on_ranks(3, agreeing, run)
     assert first == second and first[:2] == [128 + signal.SIGUSR1, [4, 8, 11]]
