@@ -1,5 +1,6 @@
 """Running a function on several real processes, joined by gloo over loopback."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -65,6 +66,7 @@ def on_ranks(size, function, *arguments, hosted_by_rank_0=False):
 def _main(rank, size, port, hosted_by_rank_0, sender, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     os.environ.update(NO_NAME_LOOKUPS)
+    faulthandler.enable(sys.__stderr__)
     torch.set_num_threads(1)
     warnings.simplefilter("error", ckptkit.CheckpointWarning)
     store = dist.TCPStore("127.0.0.1", port)

@@ -101,8 +101,9 @@ def test_ddp_and_zero_resume_exactly_on_three_ranks(run):
 
 
 @pytest.mark.slow
-def test_so_does_every_way_to_set_ddp_up(run):
-    on_ranks(3, resume_ddp, run, [case for case in DDP_OPTIONS if case not in ("plain", "zero, no_sync")])
+@pytest.mark.parametrize("case", [case for case in DDP_OPTIONS if case not in ("plain", "zero, no_sync")])
+def test_so_does_every_way_to_set_ddp_up(run, case):
+    on_ranks(3, resume_ddp, run, [case])
 
 
 SCRIPT = """
