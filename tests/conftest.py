@@ -171,6 +171,12 @@ def place(request, make_place):
 
 
 @pytest.fixture
+def uploads_take_no_time(monkeypatch):
+    """For tests of the rules alone. On a mount that uploads late, more checkpoints would stay for half an hour."""
+    monkeypatch.setattr("ckptkit.storage.local._SECONDS_TO_UPLOAD", 0.0)
+
+
+@pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"
 

@@ -76,7 +76,7 @@ def test_a_marker_is_exclusive(place, data):
         place.storage.create_exclusive(place / "marker", data.upper())
 
 
-def test_a_run_saves_prunes_thins_falls_back_and_resumes(place):
+def test_a_run_saves_prunes_thins_falls_back_and_resumes(place, uploads_take_no_time):
     keep, state = [Last(2), Best("loss", "min", weights_only=True)], make_state()
     with place.manager(keep=keep) as manager:
         for step in manager.steps(state, 4, every=1):
@@ -138,7 +138,7 @@ def test_the_drop_in_with_backups(place):
             missing()
 
 
-def test_every_command(place):
+def test_every_command(place, uploads_take_no_time):
     place.manager().save(1, marked(1))
     options = [f"--storage-option={key}={json.dumps(value)}" for key, value in (place.options or {}).items()]
     place.write("old/notes.txt", b"")

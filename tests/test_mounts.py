@@ -60,7 +60,9 @@ def test_a_second_writer_is_refused_until_the_first_is_killed_though_its_worker_
         finally:
             process.kill()
             os.kill(worker, signal.SIGKILL)
-    assert place.steps() == ["step-00000001", "step-00000002"] and place.verify().ok
+    # Where a lock holds on one machine only, the killed save might have been another machine's, so it is not reused.
+    second = "step-00000002" if place.kind == "exfat" else "step-00000002-r1"
+    assert place.steps() == ["step-00000001", second] and place.verify().ok
     assert len(place.names()) == 8
 
 
@@ -176,9 +178,10 @@ def test_where_a_child_would_cut_a_write_short_saves_run_in_the_foreground(place
 
 
 @on_every_mount
-def test_a_mount_as_the_mirror(place, tmp_path):
+def test_a_mount_as_the_mirror(place, tmp_path, uploads_take_no_time):
     for step, keep in ((1, Last(2)), (2, Last(1))):  # the second rewrites the run's rules
-        with ckptkit.CheckpointManager(tmp_path / f"machine {step}", keep=keep, mirror=place / "run") as manager:
+        mirror = ckptkit.Mirror(place / "run", keep=keep)
+        with ckptkit.CheckpointManager(tmp_path / f"machine {step}", mirror=mirror) as manager:
             assert getattr(manager.restore(copy.deepcopy(LARGE)), "step", 0) == step - 1
             manager.save(step, LARGE)
     assert place.steps() == ["step-00000002"]
