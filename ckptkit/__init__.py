@@ -2,6 +2,7 @@
 
 save, load           torch.save and torch.load, made safe
 CheckpointManager    a directory of rolling checkpoints, kept by Last, Every and Best
+attach               the same for Hugging Face's Trainer and for Lightning, in one line
 ResumableLoader      a DataLoader that resumes at the next batch
 Trainable, PerRank   mark a module whose frozen part is saved once, or that differs between ranks
 Files                an entry of the state that another tool writes and reads
@@ -30,6 +31,7 @@ from ckptkit.run.version import VERSION as __version__  # noqa: F401
 if _typing.TYPE_CHECKING:
     from ckptkit.data.loader import ResumableLoader
     from ckptkit.dropin import load, save
+    from ckptkit.integrations.attaching import attach
     from ckptkit.manager import CheckpointManager
     from ckptkit.readers.verifying import verify
     from ckptkit.run.mirror import Mirror
@@ -60,6 +62,7 @@ __all__ = [
     "StateMismatchError",
     "Trainable",
     "UnsupportedStateError",
+    "attach",
     "load",
     "load_weights",
     "save",
@@ -78,6 +81,7 @@ _LAZY = {
     "PerRank": "state.walk",
     "ResumableLoader": "data.loader",
     "Trainable": "state.trainable",
+    "attach": "integrations.attaching",
     "load": "dropin",
     "load_weights": "weights.loading",
     "save": "dropin",

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -227,3 +228,12 @@ def small_disk(tmp_path):
         pytest.skip("mounting a tmpfs is not allowed here")
     yield path
     subprocess.run(["umount", "--lazy", path], check=True)
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """Runs a framework's job on some ranks. They are forked from one process that has paid for the imports."""
+    from tests import framework_jobs, ranks
+
+    with ProcessPoolExecutor(1, ranks.fork_server(), framework_jobs.import_frameworks) as pool:
+        yield lambda *arguments: pool.submit(framework_jobs.launch, *arguments).result()

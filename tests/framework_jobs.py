@@ -5,14 +5,25 @@ import multiprocessing
 import os
 import signal
 import warnings
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
+from tests.ranks import NO_NAME_LOOKUPS
 from tests.s3_server import free_port
 
 STEPS = 10
 SLURM = {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "1", "SLURM_PROCID": "0"}
+
+
+def import_frameworks():
+    import lightning
+    import peft
+    import transformers
+
+    os.environ.update(NO_NAME_LOOKUPS)
+    return transformers.Trainer, transformers.GPT2LMHeadModel, lightning.Trainer, peft.LoraConfig
 
 
 def launch(job, size, *arguments):
@@ -51,9 +62,12 @@ def _main(job, rank, size, port, sender, arguments):
         os.environ.update({name: str(value) for name, value in settings.items()}, GLOO_SOCKET_IFNAME="lo")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        start, model = job(rank, size, *arguments)
-    if rank == 0:
-        messages = [str(each.message) for each in caught if each.category.__name__ == "CheckpointWarning"]
+        outcome = job(rank, size, *arguments)
+    messages = [str(each.message) for each in caught if each.category.__name__ == "CheckpointWarning"]
+    if rank == 0 and isinstance(outcome, SimpleNamespace):
+        sender.send(SimpleNamespace(**vars(outcome), warnings=messages))
+    elif rank == 0:
+        start, model = outcome
         sender.send((start and os.path.basename(start), messages, digest(model)))
     os._exit(0)
 

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import pytest
@@ -14,24 +13,7 @@ from ckptkit import Best, CheckpointWarning, CorruptCheckpointError, Last
 from ckptkit.integrations import lightning, transformers
 from tests import framework_jobs
 from tests.framework_jobs import lightning_job, trainer_job
-from tests.ranks import NO_NAME_LOOKUPS, fork_server
 from tests.support import command, flip_bit, problems, run_python
-
-
-def import_frameworks():
-    import lightning
-    import peft
-    import transformers
-
-    os.environ.update(NO_NAME_LOOKUPS)
-    return transformers.Trainer, transformers.GPT2LMHeadModel, lightning.Trainer, peft.LoraConfig
-
-
-@pytest.fixture(scope="module")
-def launch():
-    """Jobs are forked from one process that has paid for the imports."""
-    with ProcessPoolExecutor(1, fork_server(), import_frameworks) as pool:
-        yield lambda *arguments: pool.submit(framework_jobs.launch, *arguments).result()
 
 
 def names_in(directory):

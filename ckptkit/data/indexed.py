@@ -1,6 +1,6 @@
 """The batches of a map-style dataset, each of which follows from a seed, an epoch and a number."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -46,8 +46,9 @@ class Indexed:
             yield batch, is_last
         self.position = Position(seed, epoch + 1, 0)  # the epoch is empty, or has become shorter
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**self.position._asdict(), "batches": self._length()}
+    def later_state(self) -> Callable[[], dict[str, Any]]:
+        position = self.position
+        return lambda: {**position._asdict(), "batches": self._length()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "stream" in state:

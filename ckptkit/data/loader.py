@@ -1,12 +1,13 @@
 """ResumableLoader: a DataLoader that, as an entry of the state, resumes at the next batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from ckptkit.data.indexed import Indexed
 from ckptkit.data.stream import IfLost, Stream
+from ckptkit.data.tickets import Position
 from ckptkit.state import framework_loaders
 
 
@@ -81,7 +82,7 @@ class ResumableLoader:
 
         The position counts the batches that were handed out, not those that workers have prepared.
         """
-        return self._source.state_dict()
+        return self._source.later_state()()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._source.load_state_dict(state)
@@ -97,6 +98,30 @@ def lenient_loader(loader: DataLoader[Any], *, seed: int | None = None) -> Resum
     if isinstance(resumable._source, Stream):
         resumable._source.if_lost = IfLost.SAME_EPOCH
     return resumable
+
+
+def is_stream(loader: ResumableLoader) -> bool:
+    return isinstance(loader._source, Stream)
+
+
+def position_of(loader: ResumableLoader) -> Position:
+    return loader._source.position
+
+
+def move_to(loader: ResumableLoader, epoch: int, batch: int = 0) -> None:
+    """For a framework that counts epochs itself. A stream can only be moved to the start of one."""
+    source, loader._epoch = loader._source, epoch
+    position = Position(source.position.seed, epoch, batch)
+    if isinstance(source, Indexed):
+        source.position = position
+    elif source.position != position:
+        assert batch == 0
+        source.begin(position)
+
+
+def later_state(loader: ResumableLoader) -> Callable[[], dict[str, Any]]:
+    """What gives the loader's present `state_dict()` at any later time. It is cheap enough for every batch."""
+    return loader._source.later_state()
 
 
 def _integer(name: str, value: Any) -> int | None:

@@ -2,7 +2,7 @@
 
 import gc
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
 from itertools import cycle
 from typing import Any
@@ -127,10 +127,14 @@ class Stream:
                 self.position = Position(seed, epoch, number + 1)
             yield made.batch, is_last
 
-    def state_dict(self) -> dict[str, Any]:
-        lanes = {number: _converted(each._asdict(), pickle.loads) for number, each in enumerate(self._bookmarks)}
-        stream = {"cut": self._cut(), "turn": self._turn, "lanes": lanes, "webdataset_seeds": self._webdataset_seeds}
-        return {**self.position._asdict(), "batches": None, "stream": stream}
+    def later_state(self) -> Callable[[], dict[str, Any]]:
+        def state() -> dict[str, Any]:
+            lanes = {number: _converted(each._asdict(), pickle.loads) for number, each in enumerate(bookmarks)}
+            stream = {"cut": self._cut(), "turn": turn, "lanes": lanes, "webdataset_seeds": self._webdataset_seeds}
+            return {**position._asdict(), "batches": None, "stream": stream}
+
+        position, turn, bookmarks = self.position, self._turn, tuple(self._bookmarks)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to the saved position now, so that it is the restore which raises if that can't be done."""
@@ -163,7 +167,7 @@ class Stream:
         ]
         if changes and position[1:] != (0, 0):
             raise _PositionLostError(f"{', '.join(changes)}, so the stream is cut differently")
-        self._begin(position)
+        self.begin(position)
         self._webdataset_seeds = dict(saved["webdataset_seeds"])
         if not changes:
             self._turn = saved["turn"]
@@ -181,10 +185,10 @@ class Stream:
             seed, epoch = self.position.seed, position.epoch + bool(position.batch)
         else:  # with another seed, or a stream that draws its items would repeat its draws
             seed, epoch = rng.seed_from(position, "again") >> 11, position.epoch
-        self._begin(Position(seed, epoch, 0))
+        self.begin(Position(seed, epoch, 0))
         warn(f"{problem}. It starts epoch {epoch} from its beginning, so some data may be repeated or left out")
 
-    def _begin(self, position: Position) -> None:
+    def begin(self, position: Position) -> None:
         self._drop_workers()
         self.position, self._turn, self._bookmarks = position, 0, [Bookmark()] * len(self._bookmarks)
 

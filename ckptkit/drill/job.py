@@ -32,9 +32,9 @@ class DrilledJob(Job):
         self._report, self._outsiders = Report(), Outsiders(state)
         self._gradients = GradientWatch({})
 
-    def begin(self) -> bool:
+    def begin(self, at: int | None = None) -> bool:
         orders, report, total = self._sandbox.orders, self._report, self._settings.total
-        goes_on = super().begin()
+        goes_on = super().begin(at)
         start = report.start = self.step - goes_on
         if start > total:
             return False  # an earlier stage of a script with several loops

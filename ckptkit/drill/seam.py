@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 class Surroundings:
     """Those of a real job."""
 
+    is_real = True
+    """Whether saves land in the run's directory, so that others may be told of them."""
+
     def locate(self, path: PathLike, **options: Any) -> tuple[Storage, str]:
         """Where a manager finds a run or a checkpoint."""
         return locate(path, **options)
@@ -34,11 +37,13 @@ class Surroundings:
         return real
 
     def admit_framework(self, name: str) -> None:
-        """Before another framework's loop trains, and rotates its checkpoints."""
+        """Before a framework trains with its own saves and its own rotation."""
 
 
 class _Drilled(Surroundings):
     """Those of a script under `ckptkit drill`: it reads the real places, and writes to the scratch directory."""
+
+    is_real = False
 
     def __init__(self, drill: Sandbox) -> None:
         self._drill = drill
@@ -61,7 +66,7 @@ class _Drilled(Surroundings):
         return partial(DrilledJob, self._drill, seconds_to_restore)
 
     def admit_framework(self, name: str) -> None:
-        self._drill.finish(Report(f"it trains with {name}, and a drill needs a loop over CheckpointManager.steps()"))
+        self._drill.finish(Report(f"it trains with {name}, and a drill needs ckptkit.attach or a loop over steps()"))
 
 
 def surroundings() -> Surroundings:

@@ -25,11 +25,14 @@ class Workspace:
     """Whether it lies in the run's directory, where all ranks see it. If not, each disk has its own."""
     made_here: ScratchFolder | None
     """Only the one rank of each disk that made the folder has it."""
+    step: int
     speaks_for_host: bool = True
     """Whether this rank looks at the folder for its machine, which may see files there that others do not see yet."""
 
     def folder_of(self, entry: str) -> str:
-        return os.path.join(self.path, *tool_paths.folder_of(entry).split("/"))
+        # Trainer can be told where to make its folder, but not what to call it.
+        name = f"checkpoint-{self.step}" if entry == tool_paths.TRAINER else entry
+        return os.path.join(self.path, *tool_paths.folder_of(name).split("/"))
 
     def path_of(self, entry: str, stored_path: str) -> str:
         """Where a file of a checkpoint lies under the name that the tool gave it."""
@@ -43,7 +46,7 @@ class Workspace:
             self.made_here.remove()
 
 
-def open_workspace(call: Collective, run: Run, entries: list[str], size: int = 0) -> Workspace:
+def open_workspace(call: Collective, run: Run, step: int, entries: list[str], size: int = 0) -> Workspace:
     """Make the folder on every rank: in the run's directory if that is a disk with room for `size`, or else in TMPDIR.
 
     A failure of the call removes it.
@@ -60,7 +63,7 @@ def open_workspace(call: Collective, run: Run, entries: list[str], size: int = 0
             made = ScratchFolder(path, is_private=True)
             call.on_failure(made.remove)
             scratch.sweep(tempfile.gettempdir())
-    workspace = Workspace(path, is_in_run, made)
+    workspace = Workspace(path, is_in_run, made, step)
     for entry in entries if made else ():
         os.makedirs(workspace.folder_of(entry))
 

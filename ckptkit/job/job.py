@@ -95,6 +95,8 @@ class Job:
         """None unless a step's body is running."""
         self.last_saved: Checkpoint | None = None
         """The latest checkpoint of this job that is durable."""
+        self.is_urgent = False
+        """Whether the save under way is for a notice or a failure. All ranks agree on it."""
         self.preemption = Preemption(collaborators.saver.background.abort, collaborators.ranks.timeout)
         self.ending = Ending(collaborators.places, collaborators.saver.background)
         self._settings, self._with, self._saver = settings, collaborators, collaborators.saver
@@ -109,9 +111,12 @@ class Job:
         self._saved_step = 0
         """The step that the job began at, or of its latest save."""
 
-    def begin(self) -> bool:
-        """Restore, and check that saves will work. Returns whether there is a step to train."""
-        return self._or_leave(self._begin)
+    def begin(self, at: int | None = None) -> bool:
+        """Restore, and check that saves will work. Returns whether there is a step to train.
+
+        at: the step that a framework has restored itself to, in which case nothing is restored here.
+        """
+        return self._or_leave(self._begin, at)
 
     def after_step(self, step: int | None = None) -> bool:
         """Save and stop as is due. Returns whether to train another step.
@@ -165,9 +170,9 @@ class Job:
             self.leave(error)
             raise
 
-    def _begin(self) -> bool:
+    def _begin(self, at: int | None) -> bool:
         settings, ranks = self._settings, self._with.ranks
-        self.step, self._is_saved = self._resume(), True
+        self.step, self._is_saved = self._resume() if at is None else at, True
         if self.step >= settings.total:
             return False
         outlook = Outlook(settings.total, settings.schedule.saves_between(self.step, settings.total))
@@ -317,7 +322,9 @@ class Job:
         began = clock()
         background.join()
         if is_urgent or background.failure:
+            self.is_urgent = is_urgent
             self._save_now()
+            self.is_urgent = False
             self._answer_notices()
             self._go_on()
             return

@@ -11,6 +11,7 @@ from ckptkit.readers.tools import json_files
 from ckptkit.readers.tools.interface import FolderFormat, identify
 from ckptkit.readers.tools.items import WEIGHTS_ONLY, Item
 from ckptkit.readers.tools.listing import File, Folder
+from ckptkit.readers.tools.trainer_parts import only_for_resume
 from ckptkit.run import commit, names
 from ckptkit.run.checked import CheckedFile
 from ckptkit.run.formats import bounded_json, checksums, manifest, safetensors, seal
@@ -34,7 +35,7 @@ def make_seal(scope: Scope, path: str, *, has_nan: bool = False) -> Seal:
         files = {
             name: file
             for name, file in sorted(_files_below(Folder(session, path)), key=lambda each: each[0].split("/"))
-            if name not in (seal.NAME, names.DAMAGED_NOTE) and not is_temporary(name)
+            if name not in (seal.NAME, names.DAMAGED_NOTE, names.THINNED_NOTE) and not is_temporary(name)
         }
         if odd := [name for name in files if not seal.is_inside(name)]:
             raise CheckpointError(f"cannot seal {path}: the name {odd[0]!r} would mean another file on Windows")
@@ -55,8 +56,13 @@ def write_seal(storage: Storage, path: str, made: Seal) -> None:
 
 
 def read_seal(storage: Storage, path: str) -> Seal:
+    """The seal of a folder, without the files that thinning has taken since."""
     with storage.open(storage.join(path, seal.NAME)) as reader:
-        return seal.parse(bounded_json.read_within(reader, manifest.MAX_SIZE))
+        sealed = seal.parse(bounded_json.read_within(reader, manifest.MAX_SIZE))
+    if names.THINNED_NOTE not in storage.names(path):
+        return sealed
+    gone = only_for_resume([file.name for file in sealed.files])
+    return replace(sealed, files=tuple(file for file in sealed.files if file.name not in gone), weights_only=True)
 
 
 def sealed_names(scope: Scope, folder: Folder) -> set[str]:

@@ -16,7 +16,7 @@ from ckptkit.readers.tools.interface import FolderFormat, identify
 from ckptkit.readers.tools.items import Item
 from ckptkit.readers.tools.listing import Folder
 from ckptkit.run import names
-from ckptkit.run.directory import Run
+from ckptkit.run.directory import Run, holds_run
 from ckptkit.run.formats import seal
 from ckptkit.run.records import Status
 from ckptkit.storage.temporary import is_temporary
@@ -75,7 +75,7 @@ class _Walk:
                 covered = sealed_names(self._scope, folder)
                 yield from self._search(found, real_path, covered, with_own_faults=False)
                 return check_sealed(self._scope, found)
-            is_own = found.kind == "folder" and is_own_checkpoint(folder)
+            is_own = found.kind in ("folder", "trainer", "lightning") and is_own_checkpoint(folder)
             if is_own and (own := OwnFolder(folder)).record.status is not Status.ABSENT:
                 self.found.items += verify_shared_copies(self._scope, [own.record]) if is_top else []
                 return own.check()
@@ -95,8 +95,11 @@ class _Walk:
         self, found: FolderFormat, real_path: str, skipped: set[str], *, with_own_faults: bool
     ) -> Generator[_Visit, Item | None, None]:
         folder = found.place
-        run_items = self._verify_run(folder) if any(map(names.parse_slot, folder.entries.keys() - skipped)) else []
-        skipped = skipped | {self._storage.split(item.path)[1] for item in run_items}
+        is_run = holds_run(self._storage, folder.path, folder.entries.keys() - skipped)
+        run_items = self._verify_run(folder) if is_run else []
+        ours = {self._storage.split(item.path) for item in run_items}
+        skipped = skipped | {name for parent, name in ours if self._storage.split(parent)[1] != names.ABANDONED}
+        skipped |= {names.ABANDONED} if is_run else set()
         items = list(parts.check_files_in(folder, skipped))
         faults = found.own_faults() if with_own_faults else []
         # Links come last, so that "latest" does not stand in for the folder that it points to.

@@ -95,7 +95,7 @@ def _between_rounds(records: Iterable[Committed], changes: Sequence[RoundChange]
     found, lowest = set(), newest and newest.step
     for record in sorted(records, key=lambda each: each.own_slot, reverse=True):
         slot = record.own_slot
-        is_between = any(slot.round < each.next_round and slot > (each.round, each.step) for each in changes)
+        is_between = any(slot.round < each.next_round and slot > Slot(each.round, each.step) for each in changes)
         if is_between or (lowest is not None and slot.step > lowest):
             found.add(record.id)
         elif lowest is not None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from ckptkit.errors import CorruptCheckpointError, DamageError, DirectoryInUseError, NoCheckpointError, logger
 from ckptkit.run import copying, names, pins, selection
+from ckptkit.run.names import Naming
 from ckptkit.run.order import Order, is_good_record
 from ckptkit.run.place import Place
 from ckptkit.run.places import Places
@@ -150,6 +151,8 @@ class CatchUp:
                 raise now.error
             if not isinstance(now, Committed):
                 raise DamageError(*now.problems) if now.has_place else VanishedError(f"{source.path} is gone")
+            if now.id != source.id:
+                raise VanishedError(f"{source.path} has been saved again")
             self._note_copied(*self._transfer(transfer._replace(source=now)))
         except VanishedError as error:
             return error
@@ -180,6 +183,8 @@ class CatchUp:
                 pins_follow=True,
                 copy=self.copy_files,
             )
+            if slot.naming is Naming.TRAINER:  # another save of the step may have made way
+                self._mirror.inventory.refresh()
             if not isinstance(found := self._mirror.inventory.look_at(slot), Committed):
                 raise found.error or VanishedError(f"{found.path} was removed as soon as it had been copied")
             return found, size

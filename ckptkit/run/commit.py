@@ -5,8 +5,8 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 
-from ckptkit.errors import DirectoryInUseError
-from ckptkit.run import names, subfolders
+from ckptkit.errors import DirectoryInUseError, warn
+from ckptkit.run import names, subfolders, trainer_names
 from ckptkit.run.formats import manifest
 from ckptkit.run.formats.manifest import Manifest
 from ckptkit.run.records import Committed
@@ -36,12 +36,12 @@ class Claim:
     def take(self) -> None:
         """Claim the directory, and raise if it cannot hold a checkpoint. This may move a save to a later round."""
         while not self._create_marker():
-            parent, name = self._storage.split(self.path)
+            run, slot = names.split_slot(self._storage, self.path)
             # Where nothing may be removed, an unfinished save holds its directory for good.
             if self._is_alone and self._storage.can_remove(self.path):
                 raise DirectoryInUseError(f"another process is writing {self.path}")
-            if (slot := names.parse_slot(name)) is not None:
-                self.path = self._storage.join(parent, names.Slot(slot.round + 1, slot.step).name)
+            if slot is not None:
+                self.path = names.slot_path(self._storage, run, slot.alternative)
             elif not (self._storage.can_remove(self.path) and evict(self._storage, self.path)):
                 self._storage.write_bytes(self._marker, self._token)  # a shared copy must keep its name
                 break
@@ -54,7 +54,7 @@ class Claim:
         self._renames = self._storage.can_rename(self.path)
 
     def commit(self, data: bytes) -> Manifest:
-        """Commit the directory with this manifest."""
+        """Commit the directory with this manifest. A Trainer's then gets its proper name, which changes `path`."""
         storage = self._storage
         parsed = manifest.parse(data)  # never commit what a reader would refuse
         # The manifest must not survive a power cut that the files' names do not.
@@ -72,6 +72,10 @@ class Claim:
             for name in filter(is_temporary, storage.names(self.path)):
                 storage.remove(storage.join(self.path, name))
         _remove_marker(storage, self.path)
+        try:
+            self.path = trainer_names.bring_forward(storage, self.path)
+        except OSError as error:
+            warn(f"{self.path} is saved, but could not be given Trainer's name for it: {error}")
         return parsed
 
     def abandon(self) -> None:
@@ -180,6 +184,7 @@ def sync_ancestors(storage: Storage, path: str) -> None:
 
 def delete(storage: Storage, path: str) -> None:
     """Delete a checkpoint: first its manifest, so that what remains after a crash is an unfinished save."""
+    path = trainer_names.hide(storage, path)
     try:
         storage.rename(storage.join(path, names.MANIFEST), storage.join(path, names.MARKER))
     except FileNotFoundError:  # a damaged one
@@ -192,6 +197,15 @@ def delete(storage: Storage, path: str) -> None:
     # A manifest that came back after a power cut, without its files, would look like damage.
     storage.sync_dir(path)
     sweep(storage, path)
+
+
+def delete_foreign(storage: Storage, path: str, files: Collection[str]) -> None:
+    """Delete a folder that another tool wrote, which has these files and no manifest."""
+    storage.write_bytes(storage.join(path, names.MARKER), _new_token())
+    # Without the marker, a folder that a power cut left half deleted would look like damage.
+    storage.sync_dir(path)
+    subfolders.note(storage, path, files)
+    sweep(storage, trainer_names.hide(storage, path))
 
 
 def sweep(storage: Storage, path: str) -> None:

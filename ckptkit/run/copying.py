@@ -7,8 +7,9 @@ from ckptkit.errors import DamageError, warn
 from ckptkit.run import commit, names, pins, repair, shared_copy, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.directory import Run
+from ckptkit.run.formats import tool_paths
 from ckptkit.run.formats.manifest import FileRecord
-from ckptkit.run.names import Slot
+from ckptkit.run.names import Naming, Slot
 from ckptkit.run.records import (
     Committed,
     Record,
@@ -19,6 +20,7 @@ from ckptkit.run.records import (
     read_record,
     unchanged_manifest,
 )
+from ckptkit.run.trainer_names import is_closed
 from ckptkit.run.verification import check_files
 from ckptkit.storage import Storage
 from ckptkit.storage.progress import Meter
@@ -62,13 +64,18 @@ def copy_checkpoint(
         except (DamageError, VanishedError) as error:  # a resume onto the same base does not need it
             if inspect(source.storage, source.path).has_place:
                 warn(f"{source.path} is copied without its frozen tensors: {error}")
-    slot = (present and present.slot) or source.slot or source.own_slot
+    slot = source.slot or source.own_slot
+    if tool_paths.TRAINER in source.manifest.tool_entries:
+        slot = Slot(0, slot.step, Naming.TRAINER)
+    slot = (present and present.slot) or slot
     # Another line of the run may have taken the name.
-    while (there := run.inspect(slot)).has_place and not repair.may_be_copy_of(there, source, meter):
-        slot = Slot(slot.round + 1, slot.step)
+    while is_closed(there := run.inspect(slot)) or (
+        there.has_place and not repair.may_be_copy_of(there, source, meter)
+    ):
+        slot = slot.alternative
     is_thinned = source.can_be_thinned and (weights_only or names.THINNED_NOTE in source.entries)
     path, copied = read_record(source, lambda _: _copy(source, there, meter, is_thinned, pins_follow, copy))
-    return names.parse_slot(run.storage.split(path)[1]) or slot, size + copied
+    return names.split_slot(run.storage, path)[1] or slot, size + copied
 
 
 def copy_shared(frozen: Record, run: Run, meter: Meter, copy: CopyFiles = copy_files) -> int:

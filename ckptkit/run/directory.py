@@ -1,18 +1,18 @@
 """A run directory, and the checkpoints that lie in it."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptkit.errors import NoCheckpointError
 from ckptkit.run import names
-from ckptkit.run.formats import manifest
-from ckptkit.run.names import Slot
-from ckptkit.run.records import Record, dangling_link, inspect
+from ckptkit.run.names import Naming, Slot
+from ckptkit.run.records import Record, dangling_link, has_manifest, inspect, is_trainers_own
 from ckptkit.storage import Storage
-from ckptkit.storage.base import read_bytes
 from ckptkit.storage.parallel import for_each
 
 MAX_LISTINGS = 20
+_FOLDERS_TO_TRY = 3
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,21 @@ class Run:
     def listing(self) -> list[str]:
         """A directory that does not exist yet is an empty run."""
         try:
-            return self.storage.names(self.path)
+            listing = self.storage.names(self.path)
         except FileNotFoundError:
             self._refuse_dangling_link()
             return []
+        if names.ABANDONED in listing:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                shelf = self.storage.names(self.storage.join(self.path, names.ABANDONED))
+                return [*listing, *(f"{names.ABANDONED}/{name}" for name in shelf)]
+        return listing
 
     def slots(self) -> list[Slot]:
         return sorted(filter(None, map(names.parse_slot, self.listing())))
 
     def path_of(self, slot: Slot) -> str:
-        return self.storage.join(self.path, slot.name)
+        return names.slot_path(self.storage, self.path, slot)
 
     def inspect(self, slot: Slot) -> Record:
         return inspect(self.storage, self.path_of(slot))
@@ -71,10 +76,18 @@ class Run:
             path = parent
 
 
+def holds_run(storage: Storage, path: str, listing: Collection[str]) -> bool:
+    """Whether a directory has step folders of ckptkit's. Trainer's names alone do not show that."""
+    slots = sorted(filter(None, map(names.parse_slot, listing)), reverse=True)
+    if any(slot.naming is not Naming.TRAINER for slot in slots) or (slots and names.RUN_NOTES in listing):
+        return True
+    return any(has_manifest(storage, names.slot_path(storage, path, slot)) for slot in slots[:_FOLDERS_TO_TRY])
+
+
 def is_checkpoint_directory(storage: Storage, path: str) -> bool:
     """Tell one checkpoint, even a renamed or damaged one, from a run and from another tool's folder."""
-    listing = storage.names(path)
-    if names.parse_slot(storage.split(path)[1]) or names.MARKER in listing:
+    listing, slot = storage.names(path), names.split_slot(storage, path)[1]
+    if names.MARKER in listing or (slot is not None and not is_trainers_own(storage, path, slot, listing)):
         return not any(map(names.parse_slot, listing))
     return _has_checkpoint_files(storage, path, listing)
 
@@ -84,10 +97,7 @@ def _has_checkpoint_files(storage: Storage, path: str, listing: list[str]) -> bo
         return False
     if {names.state_tree(0), names.tensor_file("state", 0, 1)} <= set(listing):
         return True
-    if names.MANIFEST not in listing or storage.stat(storage.join(path, names.MANIFEST)).size is None:
-        return False  # opening a FIFO would hang
-    with storage.open(storage.join(path, names.MANIFEST)) as reader:  # other tools use that name too
-        return read_bytes(reader, 0, len(manifest.OPENING)) == manifest.OPENING
+    return names.MANIFEST in listing and has_manifest(storage, path)
 
 
 def owning_checkpoint(storage: Storage, file: str) -> str | None:

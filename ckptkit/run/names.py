@@ -1,9 +1,11 @@
 """The names that ckptkit gives to directories and files."""
 
 import re
+from enum import IntEnum
 from typing import NamedTuple
 
 from ckptkit.run.formats.manifest import Role
+from ckptkit.storage import Storage
 from ckptkit.storage.temporary import is_temporary
 
 MANIFEST = "manifest.json"
@@ -17,36 +19,95 @@ FILES_NOTE = ".files"
 LOCK = ".lock"
 RUN_NOTES = ".run.json"
 PROBE_PREFIX = ".probe-"
+ABANDONED = "_abandoned"
 
 _STEMS = {"weights": "model", "state": "state"}
-_DIRECTORY = re.compile(r"step-([0-9]{8,19})(?:-r([0-9]{1,18}))?")
+_DIRECTORY = re.compile(rf"(step|checkpoint|_checkpoint|{ABANDONED}/checkpoint)-([0-9]{{1,19}})(?:-r([0-9]{{1,18}}))?")
 _DATA_FILE = re.compile(
     r"(model|model-replicated|model-trainable|model-frozen|state)(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.safetensors"
-    r"|state(-rank-[0-9]{5,})?\.json"
+    r"|state(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.(json|tensors)"
 )
 
 
+class Naming(IntEnum):
+    OWN = 0
+    PENDING = 1
+    """Of a Trainer's checkpoint while it is written or deleted, and where its proper name can't be freed."""
+    TRAINER = 2
+
+
 class Slot(NamedTuple):
-    """A checkpoint's place in its run. Slots sort from oldest to newest."""
+    """A checkpoint's place in its run. Slots sort from oldest to newest.
+
+    Trainer's names have no rounds. Such a slot has round 0, and a negative one if it lies in `_abandoned/`.
+    """
 
     round: int
     step: int
+    naming: Naming = Naming.OWN
 
     @property
     def name(self) -> str:
-        return f"step-{self.step:08d}" + (f"-r{self.round}" if self.round else "")
+        """The path within the run."""
+        if self.naming is Naming.OWN:
+            return f"step-{self.step:08d}{_suffix(self.round)}"
+        if self.naming is Naming.PENDING:
+            return f"_checkpoint-{self.step}{_suffix(self.round)}"
+        if self.round < 0:
+            return f"{ABANDONED}/checkpoint-{self.step}{_suffix(-1 - self.round)}"
+        return f"checkpoint-{self.step}"
+
+    @property
+    def alternative(self) -> "Slot":
+        """The slot to try if this one is taken."""
+        if self.naming is Naming.TRAINER:
+            return Slot(0, self.step, Naming.PENDING)
+        return self._replace(round=self.round + 1)
+
+
+def _suffix(number: int) -> str:
+    return f"-r{number}" if number else ""
 
 
 def parse_slot(name: str) -> Slot | None:
-    match = _DIRECTORY.fullmatch(name)
-    slot = Slot(int(match[2] or 0), int(match[1])) if match else None
-    return slot if slot and slot.name == name else None
+    if (match := _DIRECTORY.fullmatch(name)) is None:
+        return None
+    number, naming = int(match[3] or 0), _NAMINGS.get(match[1], Naming.TRAINER)
+    slot = Slot(-1 - number if match[1].startswith(ABANDONED) else number, int(match[2]), naming)
+    return slot if slot.name == name else None
+
+
+_NAMINGS = {"step": Naming.OWN, "_checkpoint": Naming.PENDING}
+
+
+def is_own_name(name: str) -> bool:
+    """Whether only ckptkit calls a checkpoint's folder so."""
+    return (slot := parse_slot(name)) is not None and slot.naming is not Naming.TRAINER
+
+
+def split_slot(storage: Storage, path: str) -> tuple[str, Slot | None]:
+    """The run directory in which a checkpoint's folder lies, and its slot there."""
+    parent, name = storage.split(path)
+    above, shelf = storage.split(parent)
+    if shelf == ABANDONED and (slot := parse_slot(f"{shelf}/{name}")) is not None:
+        return above, slot
+    return parent, parse_slot(name)
+
+
+def slot_path(storage: Storage, run: str, slot: Slot) -> str:
+    shelf, _, name = slot.name.rpartition("/")
+    return storage.join(storage.join(run, shelf) if shelf else run, name)
 
 
 def tensor_file(role: Role, index: int, count: int, *, variant: str | None = None) -> str:
     """Weights that are not a whole model have a `variant` in their name, so that no other tool takes them for one."""
     part = f"-{index + 1:05d}-of-{count:05d}" if count > 1 else ""
     return f"{_STEMS[role]}{f'-{variant}' if variant else ''}{part}.safetensors"
+
+
+def beside_frameworks(name: str) -> str:
+    """The name of a tensor file of ckptkit's among a framework's files, where servers load every *.safetensors."""
+    return name.replace(".safetensors", ".tensors")
 
 
 def rank_file(role: str, rank: int) -> str:

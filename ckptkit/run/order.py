@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from ckptkit.run import abandonment, names
 from ckptkit.run.abandonment import Abandoned, LostRound, has_seen
 from ckptkit.run.directory import Run
-from ckptkit.run.names import Slot
+from ckptkit.run.names import Naming, Slot
 from ckptkit.run.notes import RunNotes, read_notes
 from ckptkit.run.records import Checkpoint, Committed, Record, Status, is_usable
 from ckptkit.run.rules import Best, best_of
@@ -177,7 +177,9 @@ class Order:
     def _rank_by_name(self, record: Record, listing: Listing) -> tuple[bool, float, float]:
         """Without a manifest only the name can tell, and it errs on the side of being heard of."""
         assert record.slot is not None
-        number, step = record.slot
+        number, step, naming = record.slot
+        if naming is Naming.TRAINER:
+            return number >= 0, step, 0
         neighbours = [each.own_slot for each in listing.records.values() if isinstance(each, Committed)]
         if any(each.round > number and each.step <= step for each in neighbours):
             return False, step, 0
@@ -206,7 +208,7 @@ def as_twins(first: Committed, second: Committed) -> Committed:
 def _lost_round(listing: Listing) -> LostRound | None:
     newest, notes = max(listing.records, default=None), listing.notes
     committed = (slot for slot, each in listing.records.items() if isinstance(each, Committed))
-    if newest is None or any(slot.round == newest.round for slot in committed):
+    if newest is None or newest.naming is not Naming.OWN or any(slot.round == newest.round for slot in committed):
         return None
     known = notes if notes is not None and notes.round == newest.round else RunNotes()
     return LostRound(newest, known.history, known.round_changes)

@@ -161,7 +161,8 @@ def warning_on_failure(action: str) -> Iterator[None]:
 
 def _is_untidy(record: Record) -> bool:
     if not isinstance(record, Committed):
-        return not record.has_place
+        is_trainers = record.status is Status.ABSENT and record.slot and record.slot.naming is names.Naming.TRAINER
+        return not (record.has_place or is_trainers)
     return record.status is Status.COMMITTED and (names.MARKER in record.entries or _is_half_thinned(record))
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from ckptkit.errors import CorruptCheckpointError, DamageError, DirectoryInUseError, NoCheckpointError, abbreviate, warn
 from ckptkit.run import elsewhere, pins, pruning, repair, selection
+from ckptkit.run.arranging import arrange
 from ckptkit.run.directory import Run
 from ckptkit.run.names import Slot
 from ckptkit.run.order import Listing, Order
@@ -112,6 +113,7 @@ class Places:
                     has_committed=bool(place.inventory.records), **self.summary(place, plan.order, leaving)
                 )
             pruning.carry_out(plan, meter, ended)
+            arrange(place, plan.order)
 
     def summary(self, place: Place, order: Order, leaving: Container[str] = ()) -> dict[str, object]:
         """For the notes of one place: what it should know of the others, if any has been seen."""

@@ -124,7 +124,7 @@ def place_save(order: Order, home: Records, position: Position, step: int, write
     slot = Slot(highest.round + (departure.opens_round or step <= highest.step), step)
 
     # What another machine has saved since the restore stays unseen, so that the next restore hears of both lines.
-    newer = [each for each in order.heads if _is_ours(each) and home.get(each.own_slot) is each]
+    newer = [each for each in order.heads if _is_ours(each) and home.get(each.slot or each.own_slot) is each]
     known = [*filter(None, [base]), *departure.known, *newer]
     lineages = [each.manifest.lineage for each in known if each.manifest.lineage]
     clock = max([now, *(each.clock + 1 for each in (*known, *order.heads))])

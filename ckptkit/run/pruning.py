@@ -153,6 +153,8 @@ def remove(record: Record, action: Literal["delete", "thin"], reason: str) -> bo
             return False
         if action == "thin" and isinstance(record, Committed):
             commit.thin(record.storage, record)
+        elif isinstance(record, Committed) and names.MANIFEST not in record.entries:
+            commit.delete_foreign(record.storage, record.path, [file.name for file in record.manifest.files])
         else:
             commit.delete(record.storage, record.path)
     logger.info("%s %s: %s", "thinned" if action == "thin" else "deleted", record.path, reason)

@@ -1,7 +1,7 @@
 """What one checkpoint directory holds, as far as its listing and its manifest can tell."""
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -11,10 +11,11 @@ from typing import Any, TypeGuard, TypeVar
 
 from ckptkit.errors import CheckpointError, DamageError, FormatError, NoCheckpointError, Problem
 from ckptkit.run import names, subfolders
-from ckptkit.run.formats import bounded_json, lineage, manifest
+from ckptkit.run.formats import bounded_json, lineage, manifest, seal
 from ckptkit.run.formats.manifest import FileRecord, Manifest, NewerFormatError
-from ckptkit.run.names import Slot
+from ckptkit.run.names import Naming, Slot
 from ckptkit.storage import Entry, Storage
+from ckptkit.storage.base import read_bytes
 
 T = TypeVar("T")
 
@@ -216,6 +217,25 @@ def read_manifest_bytes(storage: Storage, directory: str) -> bytes:
         return bounded_json.read_within(reader, manifest.MAX_SIZE)
 
 
+def has_manifest(storage: Storage, directory: str) -> bool:
+    """Whether a folder has a manifest that begins like ckptkit's. Other tools use that name too."""
+    path = storage.join(directory, names.MANIFEST)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if storage.stat(path).size is not None:  # opening a FIFO would hang
+            with storage.open(path) as reader:
+                return read_bytes(reader, 0, len(manifest.OPENING)) == manifest.OPENING
+    return False
+
+
+def is_trainers_own(storage: Storage, path: str, slot: Slot, listing: Container[str]) -> bool:
+    """Whether a folder with Trainer's name was written by Trainer itself, and so is no checkpoint of the run."""
+    if slot.naming is not Naming.TRAINER or names.MARKER in listing:
+        return False
+    if names.FILES_NOTE in listing and seal.NAME not in listing:
+        return False
+    return names.MANIFEST not in listing or not has_manifest(storage, path)
+
+
 def size_problem(file: FileRecord, size: int | None) -> Problem | None:
     if size is None:
         return Problem(file.name, "the file is missing")
@@ -227,7 +247,7 @@ def size_problem(file: FileRecord, size: int | None) -> Problem | None:
 
 
 def _look(storage: Storage, path: str) -> Record:
-    slot = names.parse_slot(storage.split(path)[1])
+    slot = names.split_slot(storage, path)[1]
     try:
         entries = storage.entries(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -236,6 +256,9 @@ def _look(storage: Storage, path: str) -> Record:
         return Record(storage, path, slot, Status.UNREADABLE, error=error)
     if not entries and slot is not None and (dangling := dangling_link(storage, path)):
         return Record(storage, path, slot, Status.UNREADABLE, error=dangling)
+
+    if slot is not None and is_trainers_own(storage, path, slot, entries):
+        return Record(storage, path, slot, Status.ABSENT, entries)
 
     def damaged(message: str) -> Record:
         return Record(storage, path, slot, Status.DAMAGED, entries, problems=(Problem(names.MANIFEST, message),))

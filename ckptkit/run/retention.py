@@ -108,7 +108,9 @@ def _replaced(intact: Mapping[Key, Checkpoint]) -> set[Key]:
 def _kept_by(rule: Rule, preferred_first: Mapping[Key, Checkpoint], abandoned: Container[Key]) -> Iterable[Key]:
     keys = list(preferred_first)
     if isinstance(rule, Best):
-        return best_of(preferred_first, rule)
+        # An abandoned winner does not stand in for the best of the run that went on.
+        living = {key: each for key, each in preferred_first.items() if key not in abandoned}
+        return [*best_of(preferred_first, rule), *(best_of(living, rule) if len(living) < len(keys) else ())]
     # A weights-only rule is content with any checkpoint that is free of NaN.
     good = (key for key, each in preferred_first.items() if (not each.has_nan if rule.weights_only else is_good(each)))
     if isinstance(rule, Last):

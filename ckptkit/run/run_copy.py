@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from ckptkit.errors import CheckpointError, DamageError, DirectoryInUseError
 from ckptkit.run import copying
 from ckptkit.run.abandonment import has_seen
+from ckptkit.run.arranging import arrange
 from ckptkit.run.directory import MAX_LISTINGS, Run
 from ckptkit.run.notes import read_notes, write_notes
 from ckptkit.run.order import Order
@@ -46,6 +47,8 @@ def copy_run(
             chosen = choose()
         else:
             raise CheckpointError(f"the checkpoints in {source.path} are being replaced faster than they can be copied")
+        writer.home.read_all()
+        arrange(writer.home, writer.places.order())
         if (notes := read_notes(source)) is not None and read_notes(target) is None:
             write_notes(target, notes.for_a_copy())
     finally:

@@ -1,4 +1,4 @@
-"""A checkpoint's subfolders, `extras/` and `files/`. Each has a note that lists what is ckptkit's to delete there."""
+"""A checkpoint's extras and other tools' files. A note for each kind lists those that are ckptkit's to delete."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator
@@ -7,7 +7,7 @@ from functools import reduce
 
 from ckptkit.run import names
 from ckptkit.run.formats.manifest import EXTRAS, FileRecord, is_inside
-from ckptkit.run.formats.tool_paths import FILES
+from ckptkit.run.formats.tool_paths import FILES, is_reserved
 from ckptkit.storage import Entry, Storage
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.temporary import is_temporary
@@ -20,9 +20,9 @@ def path_in(storage: Storage, directory: str, relative_path: str) -> str:
 
 
 def note(storage: Storage, directory: str, paths: Collection[str]) -> None:
-    """Record that those of the files which lie in subfolders are ckptkit's to delete. Call it before writing them."""
+    """Before writing these files: record that the extras and other tools' among them are ckptkit's to delete."""
     for prefix, name in NOTES.items():
-        if listed := [path for path in paths if path.startswith(prefix)]:
+        if listed := [path for path in paths if _kind_of(path) == prefix]:
             storage.write_bytes(storage.join(directory, name), json.dumps(listed).encode())
             # Files that survived a power cut without this note would pass for the user's own, and stay for ever.
             storage.sync_dir(directory)
@@ -47,7 +47,7 @@ def remove_noted(storage: Storage, directory: str, prefix: str) -> None:
         storage.open(storage.join(directory, NOTES[prefix])) as reader,
     ):
         listed = json.loads(read_bytes(reader, 0, reader.size))
-        paths = [path for path in listed if is_inside(path) and path.startswith(prefix)]
+        paths = [path for path in listed if is_inside(path) and _kind_of(path) == prefix]
     remove(storage, directory, paths)
     if paths:
         # The note goes next, and files that came back after a power cut without it would stay for ever.
@@ -79,3 +79,10 @@ def folders(storage: Storage, directory: str, paths: Iterable[str]) -> list[str]
     """Every subfolder on the way to the files, outermost first."""
     relative = {tuple(path.split("/")[:end]) for path in paths for end in range(1, path.count("/") + 1)}
     return [reduce(storage.join, parts, directory) for parts in sorted(relative)]
+
+
+def _kind_of(path: str) -> str | None:
+    """The key in NOTES for a path. None for a file that is known by its name."""
+    if path.startswith(EXTRAS):
+        return EXTRAS
+    return None if names.is_content(path) or is_reserved(path) else FILES

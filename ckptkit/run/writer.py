@@ -6,11 +6,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ckptkit.errors import DamageError, DirectoryInUseError
-from ckptkit.run import names, shared_copy
+from ckptkit.run import names, shared_copy, trainer_names
+from ckptkit.run.arranging import arrange
 from ckptkit.run.commit import Claim
 from ckptkit.run.formats.lineage import Lineage
 from ckptkit.run.formats.manifest import Manifest, dump
 from ckptkit.run.lock import WriterLock
+from ckptkit.run.names import Naming, Slot
 from ckptkit.run.order import is_good, is_good_record
 from ckptkit.run.places import Places
 from ckptkit.run.position import Position, check_save, place_save, position_without_restore
@@ -53,7 +55,7 @@ class RunWriter:
     def open(self) -> None:
         """Lock the directory if it is not locked yet, and bring what is known of the places up to date."""
         self.lock.check_open()
-        if not self.lock.is_held():
+        if is_new := not self.lock.is_held():
             self.lock.take()
             self.home.start_anew()
         self.home.refresh()
@@ -61,6 +63,8 @@ class RunWriter:
         if self.lock.keeps_everyone_out:
             self.home.tidy(is_alone=True)
         self.places.look_once()
+        if is_new:  # the last writer may have been killed before it had moved its folders
+            arrange(self.home, self.places.order())
 
     def check(self, step: int) -> Position:
         """Raise DirectoryInUseError unless this step may be saved now."""
@@ -83,11 +87,15 @@ class RunWriter:
             return max(usable, key=lambda record: not record.checkpoint.weights_only, default=None)
         return self._last_full
 
-    def reserve(self, step: int, size: int, meter: Meter) -> Claim:
+    def reserve(self, step: int, size: int, meter: Meter, naming: Naming = Naming.OWN) -> Claim:
         """Check that a save of `size` bytes may go ahead, and choose its directory."""
         position, places = self.check(step), self.places
         slot, self._lineage = place_save(places.order(), self.home.inventory.records, position, step, places.writer)
         self._make_room(size, meter)
+        if naming is Naming.TRAINER:
+            slot = Slot(0, step, naming)
+            while (there := self.run.inspect(slot)).has_place or trainer_names.is_closed(there):
+                slot = slot.alternative
         return self._claim(self.run.path_of(slot))
 
     def reserve_shared_copy(self, name: str, size: int, meter: Meter) -> Claim:
@@ -105,17 +113,22 @@ class RunWriter:
         storage, slot = self.run.storage, names.parse_slot(self.run.storage.split(claim.path)[1])
         assert slot is not None and self._lineage is not None
         best = tuple((rule.metric, rule.mode) for rule in self.home.rules or () if isinstance(rule, Best))
-        lineage, notes = replace(self._lineage, round=slot.round), {names.PINNED_NOTE: Entry(0)} if is_pinned else {}
+        lineage = replace(self._lineage, round=max(self._lineage.round, slot.round))
+        notes = {names.PINNED_NOTE: Entry(0)} if is_pinned else {}
         self.home.note_commit(lineage)
         for name in notes:
             storage.create_exclusive(storage.join(claim.path, name), b"")
         manifest = claim.commit(dump(replace(manifest, best=best, lineage=lineage)))
+        slot = names.split_slot(storage, claim.path)[1] or slot
         record = Committed(storage, claim.path, slot, Status.COMMITTED, notes, manifest=manifest)
-        self._newest, self._restored = Position(record, slot, slot.step, is_verified=True), None
+        highest = slot if slot.naming is Naming.OWN else max([slot, *self.home.inventory.records])
+        self._newest, self._restored = Position(record, highest, slot.step, is_verified=True), None
         self._last_full = self._last_full if record.checkpoint.weights_only else record
         if is_good(record.checkpoint):
             self.home.anchor = record
         self.home.inventory.look_at(slot)
+        if slot.naming is not Naming.OWN:  # another save of the step may have made way
+            self.home.inventory.refresh()
         self.places.last_save = record
         self.home.tidy(below=slot)
         self.prune(meter)

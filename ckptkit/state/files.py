@@ -1,7 +1,10 @@
 """Files: an entry of the state that another tool writes and reads."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
+
+from ckptkit.storage.progress import Meter
 
 
 class Files:
@@ -20,6 +23,19 @@ class Files:
     def __repr__(self) -> str:
         names = (getattr(each, "__qualname__", type(each).__name__) for each in (self._save, self._load))
         return f"Files({', '.join(names)})"
+
+
+@dataclass(frozen=True)
+class Unwritten:
+    """What a framework's `save` returns if it has only copied its tensors. `write` finishes the files."""
+
+    write: Callable[[Meter], None]
+
+
+class LentFolder(str):
+    """What a framework's `load` gets: the path of checked files that stay until every rank has called `release`."""
+
+    release: Callable[[], None] = staticmethod(lambda: None)
 
 
 class SavedFiles:

@@ -18,6 +18,7 @@ from ckptkit.run.directory import Run
 from ckptkit.run.order import Listing, Order
 from ckptkit.run.places import Places
 from ckptkit.run.records import Committed, Status, inspect, read_manifest
+from ckptkit.run.subfolders import path_in
 from ckptkit.storage import Entry
 
 T = TypeVar("T")
@@ -136,15 +137,17 @@ class Attempts:
 
     def _offer(self, candidate: Candidate) -> Offer:
         record, storages = candidate.record, [run.storage for run in self._runs]
-        copies = [
-            [storages.index(each.storage), each.storage.split(each.path)[1]] for each in (record, record.twin) if each
-        ]
+        copies = []
+        for each in filter(None, (record, record.twin)):
+            run = self._runs[number := storages.index(each.storage)]
+            is_in_slot = each.slot is not None and run.path_of(each.slot) == each.path
+            copies.append([number, each.slot.name if each.slot and is_in_slot else run.storage.split(each.path)[1]])
         is_thinned = names.THINNED_NOTE in record.entries
         return Offer(copies, record.manifest.checksum, is_thinned, candidate.warnings, candidate.is_before_nan)
 
     def _look_for(self, offer: Offer) -> Committed:
         runs = ((self._runs[number], name) for number, name in offer.copies)
-        (storage, path), *others = ((run.storage, run.storage.join(run.path, name)) for run, name in runs)
+        (storage, path), *others = ((run.storage, path_in(run.storage, run.path, name)) for run, name in runs)
         with suppress(FormatError, FileNotFoundError):  # rank 0 found it intact, so this would be a stale view
             if (manifest := read_manifest(storage, path)).checksum == offer.checksum:
                 # Not a listing: with thousands of ranks, each would look at every other's files.

@@ -1,6 +1,7 @@
 """Giving another tool its files back. It gets a checked copy, so it sees no damage and can do none."""
 
 import os
+import socket
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +16,7 @@ from ckptkit.run.directory import Run
 from ckptkit.run.formats import tool_paths
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.state import rng
-from ckptkit.state.files import loaders_in
+from ckptkit.state.files import LentFolder, loaders_in
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.storage import system
 from ckptkit.storage.files import naming
@@ -46,8 +47,18 @@ def plan_loads(
                 _read(contents, file, lambda offset, block: None, meter)
     if not call.on_any_rank(bool(loaders)):
         return
-    workspace = open_workspace(call, home, list(loaders), sum(file.size for file in files))
-    opened.callback(workspace.remove)
+    framework = next(filter(loaders.__contains__, tool_paths.FRAMEWORKS), None)
+    if framework is not None and _is_intact_in_place(attempt, contents, files, home, meter):
+        plan.add(Stage.FILES, (framework,), partial(loaders[framework], LentFolder(record.path)))
+        return
+    workspace = open_workspace(call, home, record.manifest.step, list(loaders), sum(file.size for file in files))
+    removal = opened.enter_context(ExitStack())
+    removal.callback(workspace.remove)
+
+    def lend(entry: str) -> None:
+        folder = LentFolder(workspace.folder_of(entry))
+        folder.release = removal.pop_all().close
+        loaders[entry](folder)
 
     def fetch() -> None:
         for entry in loaders if workspace.made_here else ():
@@ -66,7 +77,8 @@ def plan_loads(
     if workspace.speaks_for_host and not visibility.eventually(call, is_complete):
         raise CheckpointError(visibility.not_shared(call, home))
     for entry, load in loaders.items():
-        plan.add(Stage.FILES, (entry,), partial(_load, load, workspace.folder_of(entry)))
+        hand_over = partial(lend, entry) if entry == framework else partial(_load, load, workspace.folder_of(entry))
+        plan.add(Stage.FILES, (entry,), hand_over)
 
 
 def read_whole(contents: Contents, entries: Collection[str] | None, meter: Meter) -> dict[str, dict[str, bytes]]:
@@ -77,6 +89,29 @@ def read_whole(contents: Contents, entries: Collection[str] | None, meter: Meter
             path = "/".join(tool_paths.original_parts(file.name))
             found.setdefault(file.entry, {})[path] = _bytes_of(contents, file, meter)
     return found
+
+
+def _is_intact_in_place(attempt: Attempt, contents: Contents, files: list[FileRecord], home: Run, meter: Meter) -> bool:
+    """On every rank: whether a framework can read its files where they lie. One rank of each machine checks them."""
+    call, record = attempt.call, contents.record
+
+    def is_there(file: FileRecord) -> bool:
+        return "%" not in file.name and os.path.isfile(record.path_of(file))
+
+    if call.on_any_rank(
+        not (record.storage is home.storage and home.storage.has_local_paths and all(map(is_there, files)))
+    ):
+        return False
+    disks = [tuple(each) for each in call.gather([socket.gethostname(), record.path])]
+    first = {disk: rank for rank, disk in reversed(list(enumerate(disks)))}
+    checks = call.scatter([first[disk] == rank for rank, disk in enumerate(disks)])
+
+    def check() -> None:
+        for file in files if checks else ():
+            _read(contents, file, lambda offset, block: None, meter)
+
+    attempt.on_every_rank(check)
+    return not call.on_any_rank(any(file.name in contents.made_good for file in files))
 
 
 def _bytes_of(contents: Contents, file: FileRecord, meter: Meter) -> bytes:

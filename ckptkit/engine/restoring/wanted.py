@@ -13,6 +13,7 @@ from ckptkit.run.place import Place
 from ckptkit.run.places import Places
 from ckptkit.run.records import Checkpoint, Committed, Record, inspect
 from ckptkit.run.rules import whole_number
+from ckptkit.run.subfolders import path_in
 from ckptkit.storage import PathLike, Storage
 
 Which = int | Checkpoint | PathLike | None
@@ -42,10 +43,11 @@ class Wanted:
     def find_named(self, order: Order) -> Record:
         """The folder that was named, with its twin; or its copy in another place, if it is gone or has no manifest."""
         assert self.name is not None
-        record = inspect(self.run.storage, self.run.storage.join(self.run.path, self.name))
+        record = inspect(self.run.storage, path_in(self.run.storage, self.run.path, self.name))
         if self.is_elsewhere:
             return record
-        if isinstance(record, Committed):
+        # After a roll-back, another save of the step may have Trainer's name.
+        if isinstance(record, Committed) and self.created in (None, record.manifest.created):
             return order.united(record) if record.id in order.copies else record
         if self.created is not None:
             copies = (each for each in order.committed if each.manifest.created == self.created)
@@ -64,8 +66,9 @@ def resolve(which: Which, places: Places, locate: Locate) -> Wanted:
         return next((each for each in places.all if each.run.storage.resolve(each.run.path) == real), None)
 
     parent, name = storage.split(path)
-    if names.parse_slot(name) and (place := place_at(parent)):
-        return Wanted(place.run, name, created=which.created if isinstance(which, Checkpoint) else None)
+    run, slot = names.split_slot(storage, path)
+    if slot is not None and (place := place_at(run)):
+        return Wanted(place.run, slot.name, created=which.created if isinstance(which, Checkpoint) else None)
     try:
         is_directory = storage.stat(path).is_dir
     except FileNotFoundError:

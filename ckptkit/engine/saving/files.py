@@ -20,6 +20,7 @@ from ckptkit.run import names
 from ckptkit.run.formats import checksums, tree, weight_index
 from ckptkit.run.formats.manifest import FileRecord, Manifest, Role
 from ckptkit.run.formats.shards import ShardGroup
+from ckptkit.run.formats.tool_paths import FRAMEWORKS
 from ckptkit.run.version import VERSION
 from ckptkit.state.capture import RNG_PATH, Captured
 from ckptkit.state.table import Spread
@@ -129,6 +130,8 @@ class RankFiles:
     def _add_tensor_file(
         self, name: str, role: Any, rank: int | None, members: list[str], metadata: dict[str, str]
     ) -> None:
+        if not set(FRAMEWORKS).isdisjoint(self._captured.tool_entries):
+            name = names.beside_frameworks(name)
         listed = self._captured.tensors
         tensors = {member: listed[member].tensor for member in members}
         to_scan = {member for member in members if listed[member].scan_for_nan}

@@ -26,6 +26,8 @@ from ckptkit.run.commit import Claim
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.frozen import LeftOut
 from ckptkit.run.formats.manifest import EXTRAS, FileRecord, Manifest, dump
+from ckptkit.run.formats.tool_paths import TRAINER
+from ckptkit.run.names import Naming
 from ckptkit.run.records import Checkpoint
 from ckptkit.run.writer import RunWriter
 from ckptkit.state.capture import Captured
@@ -47,6 +49,10 @@ class Save:
     """Only rank 0 has it."""
     tools: ToolFiles | None = None
     """What other tools have written for it."""
+
+    @property
+    def naming(self) -> Naming:
+        return Naming.TRAINER if TRAINER in self.captured.tool_entries else Naming.OWN
 
 
 @dataclass(frozen=True)
@@ -111,10 +117,12 @@ def plan_save(
 def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Meter) -> Saved:
     call, captured, run, tools = save.call, save.captured, writer.run, save.tools
     with writer.lock.turn, writer.freeing_room_if_full():
+        if tools is not None:
+            tools.finish(call, meter)
         # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
         # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
-        path, claim = _claim_directory(save, run, lambda size: writer.reserve(save.step, size, meter))
+        path, claim = _claim_directory(save, run, lambda size: writer.reserve(save.step, size, meter, save.naming))
         written = call.gather(files.write(run.storage, path, meter, tools))
         if tools is not None and call.is_leader:  # only rank 0 knows yet that all ranks are done with the folder
             tools.workspace.remove()
@@ -137,12 +145,13 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
             extra_files, warnings = _write_extras(remarks.extras, run, path, meter)
             manifest = replace(manifest, info=remarks.info, extras=extra_files, left_out=save.left_out)
             checkpoint = writer.commit(claim, manifest, meter, is_pinned=remarks.is_pinned).checkpoint
-            fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
+            name = run.storage.split(checkpoint.path)[1]
+            fields = {**vars(checkpoint), "path": name, "created": checkpoint.created.isoformat()}
             verdict = Verdict(fields, warnings + _warnings_about(manifest, written, writer))
         agreed: Verdict = call.broadcast(verdict)
     if tools is not None:
         tools.workspace.remove()
-    created = datetime.fromisoformat(agreed.fields["created"])
+    created, path = datetime.fromisoformat(agreed.fields["created"]), run.storage.join(run.path, agreed.fields["path"])
     return Saved(Checkpoint(**{**agreed.fields, "path": path, "created": created}), agreed.warnings)
 
 
@@ -150,7 +159,7 @@ def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
     """Raise what `write_and_commit` would raise before it wrote its first tensor, and leave nothing behind."""
     with writer.lock.turn:
         RankFiles(save.captured, save.assignment, save.call.rank)
-        _, claim = _claim_directory(save, writer.run, lambda size: writer.reserve(save.step, size, meter))
+        _, claim = _claim_directory(save, writer.run, lambda size: writer.reserve(save.step, size, meter, save.naming))
         save.call.gather(None)
         if claim is not None:
             claim.abandon()

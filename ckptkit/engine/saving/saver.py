@@ -177,11 +177,11 @@ class Saver:
         for message in captured.warnings:
             self._warn_once(message)
         if savers and is_trial:  # a call of the tools would cost a whole save
-            workspace = open_workspace(call, self._writer.run, list(savers))
+            workspace = open_workspace(call, self._writer.run, step, list(savers))
             call.agree()
             workspace.remove()
         elif savers:
-            save.tools = tool_files.run_tools(call, step, savers, self._writer, entry)
+            save.tools = tool_files.run_tools(call, step, savers, self._writer, entry, is_full=not weights_only)
         return save
 
     def _stage(self, save: Save, free_memory: int | None) -> bool:

@@ -16,11 +16,13 @@ from ckptkit.errors import CheckpointError, UnsupportedStateError, abbreviate
 from ckptkit.ranks import Collective, message
 from ckptkit.readers import nan_search
 from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.trainer_parts import only_for_resume
 from ckptkit.run import subfolders
 from ckptkit.run.formats import checksums, tool_paths
 from ckptkit.run.formats.manifest import FileRecord, Manifest, Role
 from ckptkit.run.writer import RunWriter
 from ckptkit.state import rng
+from ckptkit.state.files import Unwritten
 from ckptkit.state.walk import show
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
 from ckptkit.storage.local import LocalStorage
@@ -43,15 +45,34 @@ class ToolShare:
 
 @dataclass
 class ToolFiles:
-    """The finished output of a state's tools, as one rank has it."""
+    """The output of a state's tools, as one rank has it."""
 
     workspace: Workspace
     entries: list[str]
     weights_entry: str | None
-    """The entry whose files all count as weights, if there is one."""
-    share: ToolShare
-    listing: _Listing
+    """The entry that has the weights, if there is one."""
+    is_full: bool
+    unwritten: list[Unwritten] | None
+    """What the tools have left for a thread. None once the files are finished, and divided between the ranks."""
+    share: ToolShare = field(default_factory=ToolShare)
+    listing: _Listing = field(default_factory=dict)
     """Of all ranks. Only rank 0 has it."""
+
+    def finish(self, call: Collective, meter: Meter) -> None:
+        """On every rank: write what was left unwritten, and give each file to a rank."""
+        if (unwritten := self.unwritten) is None:
+            return
+        workspace, self.unwritten = self.workspace, None
+        for each in unwritten:
+            each.write(meter)
+        call.agree()
+        # Under `attach`, a link is ckptkit's own: it takes over a folder that Trainer wrote.
+        for entry in set(self.entries).difference(tool_paths.FRAMEWORKS) if workspace.made_here else ():
+            tool_output.replace_links(workspace.folder_of(entry))
+        call.agree()
+        listings = call.gather(_list(workspace, self.entries) if workspace.speaks_for_host else {})
+        self.listing, shares = _divide(listings, is_one_disk=workspace.is_in_run)
+        self.share = call.scatter(shares)
 
     @property
     def paths(self) -> list[str]:
@@ -81,14 +102,18 @@ class ToolFiles:
 
     def recorded_in(self, manifest: Manifest) -> Manifest:
         """The manifest, which lists the files already, with all else that a reader must know of them."""
+        is_framework = not set(self.entries).isdisjoint(tool_paths.FRAMEWORKS)
+        of_trainer = [file.name for file in manifest.files if file.entry == tool_paths.TRAINER and self.is_full]
+        for_resume = only_for_resume(of_trainer)
         return replace(
             manifest,
+            files=tuple(replace(file, role="state") if file.name in for_resume else file for file in manifest.files),
             tool_entries={
                 entry: tuple(path for path, size in found.items() if size is None)
                 for entry, found in self.listing.items()
             },
             weights_entry=manifest.weights_entry if self.weights_entry is None else self.weights_entry,
-            requires=tuple(sorted({*manifest.requires, "files"})),
+            requires=tuple(sorted({*manifest.requires, "files", *["framework"] * is_framework})),
         )
 
     def _write_one(self, entry: str, path: str, size: int, storage: Storage, target: str, meter: Meter) -> FileRecord:
@@ -130,6 +155,8 @@ def run_tools(
     savers: Mapping[str, Callable[[str], object]],
     writer: RunWriter,
     weights_entry: str | None,
+    *,
+    is_full: bool,
 ) -> ToolFiles:
     """Have each tool write its folder, on every rank, and divide the files between the ranks."""
     entries = list(savers)
@@ -137,23 +164,20 @@ def run_tools(
         if call.is_leader:
             leading.enter_context(writer.lock.turn)
             writer.check(step)  # before the tools spend their time
-        workspace = open_workspace(call, writer.run, entries)
+        workspace = open_workspace(call, writer.run, step, entries)
         if call.is_leader and workspace.is_in_run:
             writer.free_room(expected_size(writer), Meter(on_advance=call.progress))
     call.agree()  # or a tool could wait in a collective for a rank that has given up
+    outcomes = []
     with rng.left_alone():
         for entry, save in savers.items():
-            save(workspace.folder_of(entry))
+            outcomes.append(save(workspace.folder_of(entry)))
             call.progress()
-    call.agree()
-    for entry in entries if workspace.made_here else ():
-        tool_output.replace_links(workspace.folder_of(entry))
-    call.agree()
-    listings = call.gather(_list(workspace, entries) if workspace.speaks_for_host else {})
-    listing, shares = _divide(listings, is_one_disk=workspace.is_in_run)
-    return ToolFiles(
-        workspace, entries, weights_entry if weights_entry in savers else None, call.scatter(shares), listing
-    )
+    unwritten = [each for each in outcomes if isinstance(each, Unwritten)]
+    tools = ToolFiles(workspace, entries, weights_entry if weights_entry in savers else None, is_full, unwritten)
+    if set(entries).isdisjoint(tool_paths.FRAMEWORKS):  # training could change what a tool has linked to
+        tools.finish(call, Meter())
+    return tools
 
 
 def expected_size(writer: RunWriter) -> int:
@@ -181,6 +205,9 @@ def _list(workspace: Workspace, entries: list[str]) -> _Listing:
             f"Files' save wrote {abbreviate(beside)} beside the folder that it was given. For a tool that takes the "
             'name of a file, pass one in the folder, as in lambda folder: model.save(f"{folder}/model.zip")'
         )
+    for entry in set(entries).intersection(tool_paths.FRAMEWORKS):
+        if taken := sorted(filter(tool_paths.is_reserved, os.listdir(folders[entry]))):
+            raise UnsupportedStateError(f"the checkpoint's folder has {abbreviate(taken)}, and ckptkit needs that name")
     return {
         entry: {tool_paths.stored_path(entry, parts): size for parts, size in tool_output.contents(folder)}
         for entry, folder in folders.items()

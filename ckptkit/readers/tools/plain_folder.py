@@ -81,7 +81,7 @@ class PlainFolder(CompositeFolder):
             raise DamageError(*problems)
         search = parts.parts_below(self.place, lambda found: found.is_checkpoint)
         found = list(islice((each for each in search if isinstance(each, Part)), _MAX_LISTED))
-        if run := next((part.name for part in found if own_names.parse_slot(part.format.place.name)), None):
+        if run := next((part.name for part in found if own_names.is_own_name(part.format.place.name)), None):
             # Read as plain files, they would escape their checksums.
             raise NoCheckpointError(f"{self.place.path} is not a run, but has one in it: {run.rpartition('/')[0]}")
         if len(found) == 1:
@@ -103,7 +103,7 @@ class PlainFolder(CompositeFolder):
         if not file_names.is_numbered_checkpoint(name) or file_names.is_part_of_one(name):
             return False
         is_another = not set(file_names.counters_in(name)) <= set(file_names.counters_in(self.place.name))
-        return is_another or own_names.parse_slot(name) is not None
+        return is_another or own_names.is_own_name(name)
 
     def _lost_adapters(self) -> list[Problem]:
         """The named adapters without weights in a folder that peft saved, which is known by its model card."""

@@ -19,7 +19,7 @@ from ckptkit.run.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
 FORMAT_VERSION = 2
-FEATURES = frozenset({"files", "frozen", "gradients", "instances", "packed-lists", "tensor-subclasses"})
+FEATURES = frozenset({"files", "framework", "frozen", "gradients", "instances", "packed-lists", "tensor-subclasses"})
 """What a manifest may list under `requires`."""
 MAX_SIZE = 128 << 20
 HASH = "xxh3-64"
@@ -52,7 +52,7 @@ class FileRecord:
 
     @property
     def holds_tensors(self) -> bool:
-        return self.role != "extras" and self.entry is None and self.name.endswith(".safetensors")
+        return self.role != "extras" and self.entry is None and self.name.endswith((".safetensors", ".tensors"))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""`attach` for Hugging Face's Trainer and its subclasses."""

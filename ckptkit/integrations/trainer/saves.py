@@ -1,0 +1,122 @@
+"""Trainer's saves under `attach`: who writes the files, and who is told once they are finished."""
+
+import copy
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ckptkit.engine.saving.saver import Saver
+from ckptkit.integrations.attached import AttachedRun, FrameworkSaves
+from ckptkit.integrations.deferred import DeferredWrites
+from ckptkit.integrations.replacing import replaced
+from ckptkit.integrations.trainer import adoption, private
+from ckptkit.job.job import Metrics, State
+from ckptkit.readers.tools.trainer_folder import STATE_FILE
+from ckptkit.run import subfolders
+from ckptkit.run.records import Checkpoint
+from ckptkit.state import rng
+from ckptkit.storage import locate
+
+
+class TrainerSaves(FrameworkSaves):
+    """The Hub push and `on_save` follow each save once it is committed.
+
+    A callback of the user's may look at the model or add files, so with one of those training waits for the commit.
+    """
+
+    def __init__(self, run: AttachedRun, saver: Saver, trainer: Any, methods: private.Methods) -> None:
+        super().__init__(run, saver)
+        self._trainer, self._methods = trainer, methods
+        self._call_on_save: Callable[..., Any] = trainer.callback_handler.on_save
+        self._unannounced: tuple[Future[Checkpoint], Any] | None = None
+        """A background save, and Trainer's state at its step."""
+
+    def is_weights_only(self) -> bool:
+        """A save at a notice is always full, or the run would be lost."""
+        job = self._run.job
+        return bool(self._trainer.args.save_only_model) and not (job is not None and job.is_urgent)
+
+    def save(self, step: int, state: State, metrics: Metrics, *, pin: bool) -> Checkpoint:
+        self.announce_finished()
+        checkpoint = super().save(step, state, metrics, pin=pin)
+        if not self._has_listener():
+            self._announce(checkpoint, self._trainer.state)
+            return checkpoint
+        before = adoption.trainers_files(checkpoint.path)
+        self._announce(checkpoint, self._trainer.state)
+        with self._run.ranks.call("on_save") as call:
+            call.agree()
+            if not call.on_any_rank(adoption.trainers_files(checkpoint.path) != before):
+                return checkpoint
+        # What the callbacks have added or removed belongs to the checkpoint, and to its copy in the mirror.
+        if is_writer := self._trainer.args.should_save:  # so that they go with the save that this one replaces
+            subfolders.note(*locate(checkpoint.path), adoption.trainers_files(checkpoint.path))
+        write = partial(adoption.link_files, checkpoint.path, is_writer=is_writer)
+        return self._run.save_instead(step, write, checkpoint.metrics, weights_only=checkpoint.weights_only, pin=pin)
+
+    def save_async(self, step: int, state: State, metrics: Metrics, *, pin: bool) -> Future[Checkpoint]:
+        if self._has_listener():
+            future = Future[Checkpoint]()
+            future.set_result(self.save(step, state, metrics, pin=pin))
+            return future
+        self.announce_finished()
+        future = super().save_async(step, state, metrics, pin=pin)
+        self._unannounced = future, copy.copy(self._trainer.state)
+        return future
+
+    def announce_finished(self) -> None:
+        """Tell of a background save that has been committed since the last call."""
+        if self._unannounced is not None and self._unannounced[0].done():
+            (future, state), self._unannounced = self._unannounced, None
+            if Future.exception(future) is None:  # the future's own method would count a failure as seen
+                self._announce(future.result(), state)
+
+    def write(self, folder: str, deferred: DeferredWrites | None) -> None:
+        trainer, parent, methods = self._trainer, os.path.dirname(folder), self._methods
+        args, state, directory = trainer.args, trainer.state, trainer.args.output_dir
+        with ExitStack() as changes:
+            changes.enter_context(replaced(args, "save_only_model", self.is_weights_only()))
+            if methods.has_users_save:
+                changes.enter_context(replaced(args, "output_dir", parent))
+            if deferred is not None and methods.can_defer():
+                changes.enter_context(private.deferring(folder, deferred))
+            methods.save_checkpoint(parent)
+        is_best = state.best_model_checkpoint == folder or getattr(state, "best_global_step", None) == state.global_step
+        if is_best:
+            state.best_model_checkpoint = os.path.join(directory, os.path.basename(folder))
+        if args.should_save:
+            if is_best:
+                state.save_to_json(os.path.join(folder, STATE_FILE))
+            for name in set(os.listdir(parent)) - {os.path.basename(folder)}:
+                _move_out(os.path.join(parent, name), os.path.join(directory, name))
+
+    def _has_listener(self) -> bool:
+        methods = (each.on_save for each in self._trainer.callback_handler.callbacks)
+        own = (each for each in methods if getattr(each, "__func__", None) is not TrainerCallback.on_save)
+        return self._run.is_real and any(
+            not getattr(each, "__module__", "").startswith("transformers.") for each in own
+        )
+
+    def _announce(self, checkpoint: Checkpoint, state: Any) -> None:
+        if not self._run.is_real:
+            return
+        trainer = self._trainer
+        with rng.left_alone(), replaced(trainer, "state", state):
+            if trainer.args.push_to_hub:
+                self._methods.push(checkpoint.path)
+            trainer.control = self._call_on_save(trainer.args, state, trainer.control)
+
+
+def _move_out(source: str, target: str) -> None:
+    """Put what a subclass wrote beside its checkpoint where it meant it to be."""
+    if os.path.isdir(source):
+        shutil.copytree(source, target, dirs_exist_ok=True)
+        shutil.rmtree(source)
+    else:
+        shutil.move(source, target)
