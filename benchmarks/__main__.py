@@ -21,6 +21,7 @@ from benchmarks import (
     object_store,
     replicas,
     streams,
+    trainer_attach,
     training,
 )
 from benchmarks.harness import Results
@@ -53,6 +54,8 @@ SUITES = {
     "copy": mirror.beside_rclone,
     "auto-run": mirror.auto_run,
     "streams": streams.costs,
+    "trainer": trainer_attach.costs,
+    "trainer-stream": trainer_attach.stream_resume,
     "earlier-release": earlier_release.costs,
     "faults": faults.beside_peers,
 }

@@ -245,6 +245,56 @@ def test_a_subclass_finds_its_files_where_it_wrote_them(train, run):
     assert (run / "checkpoint-2/copy.bak").read_bytes() == (run / "checkpoint-2/model.safetensors").read_bytes() != b""
 
 
+def sft_trainer(model, settings, train_dataset, eval_dataset, **arguments):
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(20)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+    rows = datasets.Dataset.from_list([{"input_ids": train_dataset[n]["input_ids"].tolist()} for n in range(22)])
+    config = trl.SFTConfig(**settings, bf16=False, gradient_checkpointing=False)
+    return trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer, **arguments)
+
+
+@slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_trls_trainer(train, run, tmp_path, lora):
+    settings = {"make": sft_trainer, "data": "fixed", "lora": lora}
+    expected = train(tmp_path / "plain", attach=False, **settings).weights
+    assert train(events={3: "kill"}, **settings) is None
+    train(events={7: TERM}, **settings)
+    resumed = train(**settings)
+    assert (resumed.steps[0], resumed.weights, resumed.warnings) == (8, expected, [])
+    assert sorted(os.listdir(tmp_path / "plain")) == sorted({*step_dirs(run)} - {"checkpoint-7"})
+
+
+def sharded_trainer(model, settings, **arguments):
+    """Accelerate refuses FSDP without an accelerator, though all that it then calls works on gloo."""
+    import accelerate
+
+    trainer = trainer_jobs.plain_trainer(model, settings, **arguments)
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, state_dict_type="SHARDED_STATE_DICT", reshard_after_forward=True
+    )
+    state = trainer.accelerator.state
+    state.distributed_type, state.fsdp_plugin, trainer.is_fsdp_enabled = accelerate.DistributedType.FSDP, plugin, True
+    return trainer
+
+
+@slow
+def test_trainer_with_fsdp(train, run, tmp_path):
+    settings = {"make": sharded_trainer, "ranks": 2, "attach": {"mirror": tmp_path / "mirror"}}
+    expected = train(tmp_path / "unbroken", **settings | {"attach": True}).weights
+    assert train(events={3: "kill"}, **settings) is None
+    train(events={7: TERM}, **settings)
+    shutil.rmtree(run)
+    resumed = train(**settings)
+    assert (resumed.weights, resumed.warnings) == (expected, []) and resumed.steps[0] > 7
+    assert any("fsdp" in name for name in os.listdir(run / "checkpoint-12"))
+
+
 def test_trainers_own_save_at_sigterm_and_the_deadline(train, run, tmp_path):
     expected = train(tmp_path / "unbroken").weights
     assert train(enable_jit_checkpoint=True, events={3: TERM}).error.code == 128 + TERM
@@ -254,8 +304,10 @@ def test_trainers_own_save_at_sigterm_and_the_deadline(train, run, tmp_path):
 
 
 def test_a_stream_is_not_read_again_and_one_that_cannot_be_repeated_goes_on(train, run, tmp_path):
-    train(data="stream", events={8: TERM})
-    assert train(data="stream", events={9: TERM}).read <= 10, "of 18 so far"
+    long = {"data": partial(trainer_jobs.Stream, False, 1000), "max_steps": 200, "save_steps": 200}
+    train(events={100: TERM}, **long)
+    resumed = train(events={101: TERM}, **long)
+    assert resumed.steps == [101] and resumed.read < 50, "of 202"
     train(tmp_path / "replay", data="replay", events={5: TERM})
     resumed = train(tmp_path / "replay", data="replay")
     assert resumed.steps == list(range(6, 13)) and "can't go on" in resumed.warnings[0]
@@ -272,7 +324,13 @@ def test_the_directory_is_a_run_like_any_other(train, run, tmp_path):
     model = trainer_jobs.tiny_model()
     ckptkit.load_weights(run, model)
     assert torch.equal(type(model).from_pretrained(run / "checkpoint-12").lm_head.weight, model.lm_head.weight)
-    for line in (["ls"], ["inspect"], ["pin", "12"], ["copy", tmp_path / "copy"], ["prune", "--last", "1", "--yes"]):
+    for line in (
+        ["ls"],
+        ["inspect"],
+        ["pin", "--step", "12"],
+        ["copy", tmp_path / "copy"],
+        ["prune", "--last", "1", "--yes"],
+    ):
         assert command(line[0], run, *line[1:])[0] == 0, line
     assert folders(run) == numbered(12) and "checkpoint-12" in folders(tmp_path / "copy")
 

@@ -177,3 +177,15 @@ def test_a_scripts_tensors_are_found_in_its_containers_and_objects():
     assert zeros["numbers"] == {"best": "inf", "loss": "0.5"}
     differs = {name: digest != ones["tensors"][name] for name, digest in zeros["tensors"].items()}
     assert differs == {"array": False, "data.ready[0]['input']": True}
+
+
+@slow
+def test_a_trainer_under_attach_is_drilled_unchanged(run, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    script = [sys.executable, "-m", "tests.drilled_trainer"]
+    subprocess.run([*script, run, "short"], check=True, capture_output=True)
+    before = tree_of(run)
+    status, verdict = drill(run, launcher=script)
+    assert status == 0 and "Resumed from step 7" in verdict["headline"] and tree_of(run) == before, verdict
+    status, verdict = drill(run, "counter", launcher=script)
+    assert status == 1 and "`seen`" in str(verdict["causes"]), verdict

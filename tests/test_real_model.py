@@ -3,9 +3,11 @@
 import copy
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -65,6 +67,28 @@ def job(rank, directory, fate, base):
         copy.deepcopy(state)
     manager.restore(state, 2)
     return [everything(state), at_the_end]
+
+
+def test_the_trainer_example_is_killed_moved_and_resumed(run, tmp_path):
+    def start(directory, *more):
+        line = [sys.executable, ROOT / "examples/trainer.py", directory, "--steps=6", "--every=2", "--length=8", *more]
+        return subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env={**os.environ, "PYTHONUNBUFFERED": "1"})
+
+    def wait_for(path):
+        while not path.exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+
+    start(tmp_path / "unbroken", "--every=6").communicate()
+    process = start(tmp_path / "first machine", "--mirror", mirror := tmp_path / "mirror")
+    wait_for(mirror / "checkpoint-2")
+    process.kill()
+    process.communicate()
+    shutil.rmtree(tmp_path / "first machine")
+    output = start(run, "--mirror", mirror).communicate()[0]
+    assert "finished step 6" in output and output.count("'loss'") <= 4
+    ends = (AutoModelForCausalLM.from_pretrained(each / "checkpoint-6") for each in (tmp_path / "unbroken", mirror))
+    assert digests(next(ends).parameters()) == digests(next(ends).parameters())
 
 
 def test_distilgpt2_is_killed_resumes_bit_for_bit_and_rolls_back_with_no_room_for_a_copy(run, tmp_path):

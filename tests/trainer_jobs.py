@@ -31,7 +31,7 @@ class Examples(Dataset):
         return self.count
 
     def __getitem__(self, number):
-        return example(number, self.is_augmented)
+        return example(range(self.count)[number], self.is_augmented)
 
 
 class Stream(IterableDataset):
@@ -39,11 +39,11 @@ class Stream(IterableDataset):
 
     read = 0
 
-    def __init__(self, is_augmented):
-        self.is_augmented, self.position = is_augmented, 0
+    def __init__(self, is_augmented, count=EXAMPLES - 1):
+        self.is_augmented, self.count, self.position = is_augmented, count, 0
 
     def __iter__(self):
-        while self.position < EXAMPLES - 1:
+        while self.position < self.count:
             self.position, Stream.read = self.position + 1, Stream.read + 1
             yield example(self.position, self.is_augmented)
         self.position = 0

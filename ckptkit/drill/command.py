@@ -73,15 +73,15 @@ def _explain(status: int | None, timeout: float, orders: Orders) -> Report:
     is_resume = orders.halfway is not None
     if status is None:
         return Report(
-            f"it had not trained its steps after {timeout:g} s. Does it loop over steps()? If so, raise --timeout"
+            f"it had not trained its steps after {timeout:g} s. Does it use steps() or attach? If so, raise --timeout"
         )
     if status:
         return Report(f"it failed with exit status {status}", is_fault=is_resume)
     if is_resume:
         return Report(f"it ended before step {orders.end}", is_fault=True)
     return Report(
-        f"it ended without training {orders.steps} steps in a loop over CheckpointManager.steps(). Either it never "
-        "calls steps(), or it leaves that loop early (then ask for fewer --steps), or its launcher "
+        f"it ended without training {orders.steps} steps under CheckpointManager.steps() or ckptkit.attach. Either it "
+        "never calls steps() or attach, or it leaves that loop early (then ask for fewer --steps), or its launcher "
         "dropped the environment"
     )
 

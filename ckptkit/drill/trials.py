@@ -7,6 +7,7 @@ from os import link
 from pathlib import Path
 
 from ckptkit.drill import sandbox, verdict
+from ckptkit.drill.bookkeeping import without_bookkeeping
 from ckptkit.drill.command import Outcome, run_command
 from ckptkit.drill.sandbox import Orders, Report
 from ckptkit.drill.stage import Stage, new_stage
@@ -82,4 +83,4 @@ def _compare(*reports: Report) -> Comparison:
     with ExitStack() as opened:
         records = (inspect(*locate(each.end_path)) for each in reports)
         a, b = (flatten_checkpoint(each, opened) for each in records if isinstance(each, Committed))
-        return compare(a, b, Meter())
+        return compare(without_bookkeeping(a), without_bookkeeping(b), Meter())
