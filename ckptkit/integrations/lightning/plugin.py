@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptkit import dropin
 from ckptkit.drill.seam import surroundings
-from ckptkit.integrations.lightning_search import checkpoints_of
+from ckptkit.integrations.lightning.search import checkpoints_of
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below, warn_of_unfinished_first_save
 from ckptkit.readers import series
 from ckptkit.readers.scope import Scope
@@ -31,18 +31,16 @@ else:
     from pytorch_lightning.plugins.environments import SLURMEnvironment
     from pytorch_lightning.plugins.io import CheckpointIO
 
-__all__ = ["AtomicCheckpointIO", "last_good"]
-
 
 class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
     """A plugin that saves with `ckptkit.save` and loads with `ckptkit.load`. Its files are ordinary checkpoints."""
 
     def __init__(self, *, storage_options: StorageOptions = None) -> None:
-        surroundings().admit_framework("Lightning's checkpoint plugin")
         super().__init__()
-        self._storage_options = storage_options
+        self._storage_options, self._is_attached = storage_options, False
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+        self._admit()
         options = storage_options or self._storage_options
         storage, location = locate(path, options)
         storage.make_dir(directory := storage.split(location)[0])
@@ -52,6 +50,7 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
     def load_checkpoint(
         self, path: PathLike, map_location: Callable[..., Any] | None = None, weights_only: bool | None = None
     ) -> Any:
+        self._admit()
         if weights_only is None and "weights_only" not in inspect.signature(CheckpointIO.load_checkpoint).parameters:
             weights_only = False  # what Lightning's own loader does before 2.6
         return dropin.load(
@@ -60,6 +59,16 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
 
     def remove_checkpoint(self, path: PathLike) -> None:
         _remove(*locate(path, self._storage_options))
+
+    def _admit(self) -> None:
+        if not self._is_attached:
+            surroundings().admit_framework("Lightning's checkpoint plugin")
+
+
+def as_attached(plugin: AtomicCheckpointIO) -> AtomicCheckpointIO:
+    """The plugin, for a trainer whose run `attach` keeps. A drill can follow such a trainer."""
+    plugin._is_attached = True
+    return plugin
 
 
 def last_good(dirpath: PathLike, *, storage_options: StorageOptions = None) -> str | None:

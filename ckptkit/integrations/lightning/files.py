@@ -1,0 +1,139 @@
+"""Lightning's own file in a checkpoint: writing it, loading it, and knowing early that it can be loaded."""
+
+import io
+import os
+import pickle
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptkit.errors import UnsupportedStateError
+from ckptkit.integrations.deferred import DeferredWrites
+from ckptkit.integrations.lightning.private import Internals
+from ckptkit.integrations.replacing import replaced
+from ckptkit.state.walk import leaves
+
+NAME = "lightning.ckpt"
+_SHARDED = ("state_dict", "optimizer_states")
+
+
+class _Plugin:
+    """A checkpoint plugin for a folder that ckptkit syncs and checks."""
+
+    def __init__(self, save: Callable[[Any, str], None], weights_only: bool | None) -> None:
+        self._save, self._weights_only = save, weights_only
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        self._save(checkpoint, os.fspath(path))
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> Any:
+        return torch.load(path, "cpu", weights_only=self._weights_only)
+
+
+class LightningFiles:
+    """weights_only: as the resume will give it to `torch.load`."""
+
+    def __init__(self, trainer: Any, internals: Internals, weights_only: bool | None) -> None:
+        self._trainer, self._internals, self._weights_only = trainer, internals, weights_only
+        self._has_saved = False
+
+    def write(self, folder: str, deferred: DeferredWrites | None) -> None:
+        """A sharded strategy goes past the plugin, and writes its folder now."""
+        strategy = self._trainer.strategy
+        plugin = _Plugin(torch.save if deferred is None else deferred.torch_save, self._weights_only)
+        save = strategy.save_checkpoint if self._has_saved else partial(self._first_save, strategy.save_checkpoint)
+        with self._internals.replaced("plugin", plugin), replaced(strategy, "save_checkpoint", save):
+            self._trainer.save_checkpoint(os.path.join(folder, NAME), weights_only=False)
+        self._has_saved = True
+
+    @contextmanager
+    def loading_from(self, folder: str) -> Iterator[str]:
+        with self._internals.replaced("plugin", _Plugin(torch.save, self._weights_only)):
+            yield os.path.join(folder, NAME)
+
+    def size_to_defer(self) -> int:
+        trainer = self._trainer
+        if not trainer.is_global_zero or self._is_sharded():
+            return 0
+        moments = (leaf for each in trainer.optimizers for _, leaf in leaves(list(each.state.values())))
+        tensors = (*trainer.lightning_module.parameters(), *trainer.lightning_module.buffers(), *moments)
+        return sum(getattr(each, "nbytes", 0) for each in tensors)
+
+    def require_loadable_start(self) -> None:
+        """Raise for what the resume would refuse, as far as it can be had without a save's hooks and collectives."""
+        trainer, data = self._trainer, self._trainer.datamodule
+        parts = {"the module's hyperparameters": _as_saved(trainer.lightning_module.hparams)}
+        if data is not None:
+            parts |= {"the data module's hyperparameters": _as_saved(data.hparams), "its state": data.state_dict()}
+        for each in (*trainer.callbacks, *(config.scheduler for config in trainer.lr_scheduler_configs)):
+            parts[f"the state of {type(each).__name__}"] = each.state_dict()
+        self._require_loadable(parts)
+
+    @contextmanager
+    def keeping_state(self) -> Iterator[None]:
+        """After this block, put back what a checkpoint holds. Of sharded tensors, only the buffers are put back."""
+        trainer, internals, is_sharded = self._trainer, self._internals, self._is_sharded()
+        kept = io.BytesIO()
+        torch.save(self._unsharded(internals["dump"](False)), kept)
+        buffers = {name: each.clone() for name, each in trainer.lightning_module.named_buffers() if is_sharded}
+        groups = [(group, dict(group)) for each in trainer.optimizers for group in each.param_groups if is_sharded]
+        yield
+        kept.seek(0)
+        with internals.replaced("loaded", torch.load(kept, "cpu", weights_only=False)):
+            for part in ("model", "datamodule", "callbacks", "optimizers"):
+                internals[f"restore_{part}"]()
+        for name, buffer in buffers.items():
+            trainer.lightning_module.get_buffer(name).copy_(buffer)
+        for group, settings in groups:
+            group.update(settings)
+
+    def _is_sharded(self) -> bool:
+        return not self._trainer.strategy.lightning_restore_optimizer
+
+    def _unsharded(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in checkpoint.items() if not (key in _SHARDED and self._is_sharded())}
+
+    def _first_save(self, own: Callable[..., None], checkpoint: Any, *arguments: Any, **options: Any) -> None:
+        self._require_loadable({f"its entry {key!r}": value for key, value in self._unsharded(checkpoint).items()})
+        own(checkpoint, *arguments, **options)
+
+    def _require_loadable(self, parts: Mapping[str, Any]) -> None:
+        for name, value in parts.items():
+            file = io.BytesIO()
+            try:
+                torch.save(_without_tensors(value), file)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise UnsupportedStateError(f"Lightning cannot save {name}: {error}") from error
+            try:
+                if self._weights_only is not False:
+                    torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=self._weights_only)
+            except pickle.UnpicklingError as error:
+                refused = re.search(r"GLOBAL ([\w.]+)|got <class '([\w.]+)'", str(error))
+                raise UnsupportedStateError(
+                    f"Lightning could not resume from this run's checkpoints, since its safe loader refuses {name}"
+                    f"{f' ({refused[1] or refused[2]})' if refused else ''}. Keep only plain values there, allow the "
+                    "class with torch.serialization.add_safe_globals, or call fit(..., weights_only=False)"
+                ) from error
+
+
+def _as_saved(hyperparameters: Any) -> Any:
+    return dict(hyperparameters) if isinstance(hyperparameters, dict) else hyperparameters
+
+
+def _without_tensors(value: Any) -> Any:
+    """The value with the same classes, and none of its tensors' bytes."""
+    if isinstance(value, dict):
+        inner = [_without_tensors(each) for pair in value.items() for each in pair]
+        if type(value) is dict:
+            return inner
+        empty = value.copy()
+        empty.clear()
+        return [empty, inner] if type(empty) is type(value) else value
+    if type(value) in (list, tuple):
+        return list(map(_without_tensors, value))
+    return None if isinstance(value, Tensor) else value
