@@ -6,6 +6,7 @@ import shutil
 import signal
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ import torch
 import ckptkit
 from ckptkit import Best, Last
 from tests import trainer_jobs
-from tests.support import command, flip_bit, step_dirs
+from tests.fixtures import DIRECTORY, framework
+from tests.support import command, flip_bit, problems, step_dirs
 from tests.trainer_jobs import job
 
 slow = pytest.mark.slow
@@ -333,6 +335,60 @@ def test_the_directory_is_a_run_like_any_other(train, run, tmp_path):
     ):
         assert command(line[0], run, *line[1:])[0] == 0, line
     assert folders(run) == numbered(12) and "checkpoint-12" in folders(tmp_path / "copy")
+
+
+def test_an_edit_of_trainers_state_is_named_and_can_be_accepted(train, run, tmp_path):
+    options = {"attach": {"mirror": tmp_path / "mirror"}}
+    train(events={3: TERM}, **options)
+    text = (path := run / "checkpoint-3/trainer_state.json").read_text()
+    path.write_text(text, "utf-8-sig")
+    assert "seal --force" in problems(run)[0] and "BOM" in command("seal", "--force", path.parent)[2]
+    path.write_text(text.replace('"log_history": []', '"log_history": [{"step": 1, "mine": 5}]'))
+    assert command("seal", "--force", path.parent)[0] == 0
+    resumed = train(events={4: TERM}, **options)
+    assert (resumed.steps, resumed.warnings) == ([4], []) and "mine" in (run / "checkpoint-4" / path.name).read_text()
+
+
+def test_the_fixture_resumes(train, run):
+    shutil.copytree(DIRECTORY / "framework", run)
+    assert [(item.step, item.status) for item in ckptkit.verify(run).items] == [(4, "ok"), (2, "ok"), (3, "ok")]
+    resumed = train(resume=str(run / "checkpoint-2"), **framework.SETTINGS)
+    assert (resumed.steps, resumed.warnings) == ([4, 5, 6], [])
+
+
+def watching_writers(model, settings, *, lacks=None, **arguments):
+    """A Trainer whose `large` has the sizes of its large files when its own save returns, and that may lack a name."""
+    import transformers
+
+    trainer = trainer_jobs.plain_trainer(model, settings, **arguments)
+    trainer.large, save_state = [], transformers.TrainerState.save_to_json
+
+    def noting(state, path):
+        folder = os.path.dirname(path)
+        trainer.large.append(
+            [os.path.getsize(f"{folder}/{name}") > 0 for name in ("model.safetensors", "optimizer.pt")]
+        )
+        save_state(state, path)
+
+    transformers.TrainerState.save_to_json = noting
+    if lacks == "method":
+        del transformers.Trainer._push_from_checkpoint
+    elif lacks == "writer":
+        from ckptkit.integrations.trainer import private
+
+        private.WRITERS_OF_WEIGHTS = ()
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("lacks", "written"), [(None, [False, False]), ("writer", [True, False]), ("method", [True, True])]
+)
+def test_large_files_are_left_to_a_thread_unless_a_private_name_is_missing(train, run, lacks, written):
+    settings = {"make": partial(watching_writers, lacks=lacks), "after": attrgetter("large"), "max_steps": 3}
+    ended = train(**settings)
+    assert ended.after == [written, [True, True]] and bool(ended.warnings) == (lacks == "method")
+    assert {item.status for item in ckptkit.verify(run).items} == {"ok"}
+    assert train(**settings | {"max_steps": 4}).steps == [4]
 
 
 def test_the_private_names_are_there():

@@ -1,6 +1,7 @@
 """The `seal` command."""
 
 import errno
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -9,10 +10,13 @@ from ckptkit.cli import common
 from ckptkit.cli.common import json_option, say, storage_option
 from ckptkit.errors import CorruptCheckpointError, DamageError, warn
 from ckptkit.readers.nan_search import has_nan
+from ckptkit.readers.resealing import reseal
 from ckptkit.readers.scope import Scope
 from ckptkit.readers.seals import make_seal
 from ckptkit.readers.verifying import verify_in
+from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.run.formats.seal import NAME as SEAL_NAME
+from ckptkit.run.records import Committed, inspect
 from ckptkit.storage import locate
 from ckptkit.storage.progress import Meter, size_text
 
@@ -30,6 +34,11 @@ def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, 
       ckptkit seal outputs/checkpoint-500
     """
     storage, path = locate(directory, storage_options)
+    record = inspect(storage, path)
+    if force and isinstance(record, Committed) and any(file.is_editable for file in record.files):
+        with Meter("Sealing", None) as meter:
+            _report(path, reseal(Scope(storage, meter=meter), record), as_json)
+        return
     is_sealed = SEAL_NAME in storage.names(path)
     if is_sealed and not force:
         raise FileExistsError(errno.EEXIST, "It is already sealed; --force seals it as it is now", path)
@@ -49,6 +58,10 @@ def seal(directory: str, force: bool, as_json: bool, storage_options: dict[str, 
             f"and verify names none to resume from. To avoid that, delete {SEAL_NAME} there, and seal one checkpoint's "
             f"folder at a time. The newest is {newest[0]}."
         )
+    _report(path, files, as_json)
+
+
+def _report(path: str, files: Sequence[FileRecord], as_json: bool) -> None:
     size = sum(file.size for file in files)
     if as_json:
         common.print_json({"ok": True, "path": path, "files": [file.name for file in files], "size": size})

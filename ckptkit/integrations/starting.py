@@ -52,7 +52,10 @@ def decide(request: object, places: Places) -> Resumption:
         return _newest(order, paths)
     assert isinstance(request, str | os.PathLike)
     storage, path = locate(request)
-    spellings = [without_credentials(each) for each in (os.fsdecode(request).rstrip("/"), storage.resolve(path))]
+    real, home = storage.resolve(path), places.home.run.storage.resolve(run)
+    # The run may lie elsewhere on the next machine.
+    within = "." + real[len(home) :] if real.startswith(storage.join(home, "")) else real
+    spellings = [without_credentials(each) for each in (os.fsdecode(request).rstrip("/"), within)]
     if not set(spellings).isdisjoint(paths):
         logger.warning("%s has been started from %s before, so it goes on from its newest checkpoint", run, path)
         return _newest(order, paths)

@@ -40,7 +40,7 @@ def make_seal(scope: Scope, path: str, *, has_nan: bool = False) -> Seal:
         if odd := [name for name in files if not seal.is_inside(name)]:
             raise CheckpointError(f"cannot seal {path}: the name {odd[0]!r} would mean another file on Windows")
         scope.meter.expect(sum(file.entry.size or 0 for file in files.values()))
-        records = tuple(_describe(file, name) for name, file in files.items())
+        records = tuple(describe_file(file, name) for name, file in files.items())
     for directory in {name[:end] for name in files for end, character in enumerate(name) if character == "/"}:
         storage.sync_dir(scope.below(path, directory))  # the folder's own names are synced with the seal's
     made = Seal(datetime.now(timezone.utc), records, has_nan)
@@ -147,7 +147,7 @@ def _files_below(top: Folder) -> Iterator[tuple[str, File]]:
         pending += ((f"{prefix}{name}/", folder.folder(name)) for name in real_folders)
 
 
-def _describe(file: File, name: str) -> FileRecord:
+def describe_file(file: File, name: str) -> FileRecord:
     def describe(start: int, buffer: memoryview) -> None:
         block = buffer[: reader.size - start]
         if reader.read_into(start, block) != len(block):

@@ -10,7 +10,7 @@ from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.run.formats import bounded_json, checksums, safetensors, tree
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.run.formats.safetensors import Header
-from ckptkit.run.records import Committed, size_problem
+from ckptkit.run.records import EDITED, Committed, size_problem
 from ckptkit.storage import BLOCK_SIZE, Reader, Storage
 from ckptkit.storage.parallel import for_each
 from ckptkit.storage.progress import Meter
@@ -164,7 +164,7 @@ class CheckedFile:
 
     def _describe_damage(self, index: int, block: memoryview) -> Problem:
         if not self.record.holds_tensors:
-            return Problem(self.name, "checksum mismatch")
+            return Problem(self.name, EDITED if self.record.is_editable else "checksum mismatch")
         in_header = Problem(self.name, "checksum mismatch in the header")
         try:
             header = self._unchecked_header

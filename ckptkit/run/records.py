@@ -19,6 +19,8 @@ from ckptkit.storage.base import read_bytes
 
 T = TypeVar("T")
 
+EDITED = "it differs from what was saved: if it was edited on purpose, run `ckptkit seal --force` on its folder"
+
 _MAX_LOOKS = 5
 
 
@@ -239,6 +241,8 @@ def is_trainers_own(storage: Storage, path: str, slot: Slot, listing: Container[
 def size_problem(file: FileRecord, size: int | None) -> Problem | None:
     if size is None:
         return Problem(file.name, "the file is missing")
+    if size and size != file.size and file.is_editable:
+        return Problem(file.name, EDITED)
     if size < file.size:
         return Problem(file.name, f"cut short: {size:,} of {file.size:,} bytes")
     if size > file.size:

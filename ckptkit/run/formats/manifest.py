@@ -54,6 +54,11 @@ class FileRecord:
     def holds_tensors(self) -> bool:
         return self.role != "extras" and self.entry is None and self.name.endswith((".safetensors", ".tensors"))
 
+    @property
+    def is_editable(self) -> bool:
+        """Whether it is one of a framework's settings, which a person may change and `seal --force` then accepts."""
+        return self.entry in tool_paths.FRAMEWORKS and self.name.endswith(".json") and "/" not in self.name
+
 
 @dataclass(frozen=True)
 class Manifest:
