@@ -39,7 +39,7 @@ def bring_home(run: AttachedRun, step: int | None, rule: Best, *, is_read: bool)
             continue
         if chosen != step:
             warn(f"the best model, of step {step}, is lost or damaged, so {path} takes its place")
-        return os.path.join(os.fspath(run.options.directory or ""), f"checkpoint-{chosen}")
+        return os.path.join(os.fspath(run.options.directory or ""), os.path.basename(path))
 
 
 def _fetch(run: AttachedRun, step: int | None, rule: Best, passed: set[str], meter: Meter) -> list[Any] | None:

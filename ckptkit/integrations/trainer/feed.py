@@ -49,9 +49,8 @@ class Feed:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
-    def skipping(self, batches: int) -> "Feed":
+    def skip(self, batches: int) -> None:
         self._to_skip = batches
-        return self
 
     @property
     def has_ended_epoch(self) -> bool:

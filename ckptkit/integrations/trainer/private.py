@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
+from transformers.trainer_utils import has_length
 
 from ckptkit.integrations.deferred import DeferredWrites, can_defer
 from ckptkit.integrations.replacing import replaced
@@ -117,6 +118,12 @@ def skipping_with(trainer: Any, skip: Callable[[Any, int], Any]) -> Iterator[Non
     owner, name = (trainer, "get_resumed_dataloader") if is_public else (transformers.trainer, "skip_first_batches")
     with replaced(owner, name, skip):
         yield
+
+
+def miscounts_epochs(loader: Any, accumulation: int) -> bool:
+    """Whether a resume would get an epoch's last, shorter step wrong, as it does before transformers 4.57."""
+    is_old = tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 57)
+    return is_old and has_length(loader) and len(loader) % accumulation != 0
 
 
 def _is_of_library(method: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback, ExportableState
 
-from ckptkit.errors import CorruptCheckpointError, DamageError
+from ckptkit.errors import CorruptCheckpointError, DamageError, UnsupportedStateError
 from ckptkit.integrations import starting
 from ckptkit.integrations.attached import AttachedRun, Options
 from ckptkit.integrations.deferred import DeferredWrites
@@ -46,7 +46,7 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
         self._run = AttachedRun(self, replace(options, directory=args.output_dir, keep=keep), args.ddp_timeout)
         self._run.saves = self._saves = TrainerSaves(self._run, self._run._saver, trainer, self._methods)
         self._while_training = ExitStack()
-        self._feed: Feed = Feed(())
+        self._feed = self._latest_feed = Feed(())
         self._folder: str | None = None
         """What Trainer resumes from."""
         self._has_begun = self._has_stepped = self._has_evaluated = self._wants_save = False
@@ -96,11 +96,16 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     # Trainer's callbacks.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **context: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         run = self._run
         if run.job is not None:  # `auto_find_batch_size` starts again
             run.job.leave(MemoryError("the batch was too large"))
-        self._has_begun, self._feed = True, train_dataloader if isinstance(train_dataloader, Feed) else Feed(())
+        self._has_begun, self._feed = True, self._latest_feed
+        if private.miscounts_epochs(self._feed, args.gradient_accumulation_steps):
+            raise UnsupportedStateError(
+                f"an epoch has {len(self._feed):,} batches, which gradient_accumulation_steps does not divide, and "
+                "this version of Trainer cannot resume such a run exactly: upgrade transformers to 4.57 or later"
+            )
         state.compute_steps(args, state.max_steps)
         has_stopped_early = self._folder is not None and self._restore(self._folder, args, state)
         total = state.global_step if has_stopped_early else state.max_steps
@@ -138,7 +143,14 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
         make_loader = trainer.get_train_dataloader
 
         def get_train_dataloader() -> Any:
-            return make_loader() if self._has_stepped or self._is_over else feed_for(make_loader())
+            if self._has_begun and not trainer.args.auto_find_batch_size:
+                return make_loader()  # for a callback
+            self._latest_feed = feed_for(make_loader())
+            return self._latest_feed
+
+        def skip(loader: Any, batches: int) -> Any:
+            self._feed.skip(batches)
+            return loader
 
         def request_save(*arguments: Any, **options: Any) -> None:
             self._wants_save = True
@@ -153,7 +165,7 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
             )
         )
         changes.enter_context(replaced(trainer, "get_train_dataloader", get_train_dataloader))
-        changes.enter_context(private.skipping_with(trainer, lambda feed, batches: feed.skipping(batches)))
+        changes.enter_context(private.skipping_with(trainer, skip))
         changes.enter_context(replaced(handler, "on_save", leave_unannounced))
         # After the callback that schedules saves, and before the user's, who may ask for more.
         flows = [number for number, each in enumerate(handler.callbacks) if isinstance(each, DefaultFlowCallback)]
