@@ -78,6 +78,11 @@ class Batches:
             yield torch.stack([example(number) for number in pair])
 
 
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        return (batch.clone() for batch in super().__iter__())
+
+
 def stateful(dataset, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -95,7 +100,7 @@ LOADERS = {
     "forgetful": lambda size: DataLoader(Forgetful(), 2),
     "replay": lambda size: DataLoader(ReplayBuffer(), 2),
     "iterable": lambda size: Batches(),
-    "list": lambda size: list(Batches()),
+    "own loader": lambda size: OwnLoader(Examples(), 2, shuffle=True),
     "resumable": lambda size: ckptkit.ResumableLoader(DataLoader(Examples(), 2, shuffle=True)),
     "stateful": lambda size: stateful(Examples(), shuffle=True),
     "stateful stream": lambda size: stateful(Stream()),
@@ -106,8 +111,6 @@ LOADERS = {
 
 def module_class(pl):
     class Regression(pl.LightningModule):
-
-
         def __init__(self, setting=None, scheduler="step", data="shuffled", scores=None):
             import torchmetrics
 
@@ -179,6 +182,8 @@ def module_class(pl):
         def on_train_epoch_start(self):
             self.weight = torch.rand(()) + self.current_epoch
             self.temperature *= 0.5
+            if self.current_epoch == 1 and self.trainer.world_size == 1:
+                self.layers[3].requires_grad_(False)
             self.trainer.optimizers[0].param_groups[0]["eps"] *= 10
 
         def loss(self, batch):
@@ -210,7 +215,7 @@ def wait_for_saves():
 
 def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks=None, package="lightning.pytorch",
         module="Regression", before=None, after=None, fit=(), **settings):  # fmt: skip
-    """events: by step, "kill" in the batch after it, or at its end "nan", "stop", a signal or a count of syncs to live."""
+    """events: by step, "nan", "stop", a signal or a count of syncs to live; or "kill" or "late stop" a batch later."""
     pl = importlib.import_module(package)
 
     class Events(pl.Callback):
@@ -222,6 +227,7 @@ def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks
 
         def on_train_batch_end(self, trainer, *arguments):
             if trainer.global_step == self.before:
+                trainer.should_stop |= dict(events).get(trainer.global_step) == "late stop"
                 return
             outcome.steps.append(trainer.global_step)
             event = dict(events).get(trainer.global_step)

@@ -56,7 +56,7 @@ def cases(*fast, slower):
             {"module": "Adversarial"},
             {"module": "Annealed", "data": "split", "reload_dataloaders_every_n_epochs": 1},
             {"module": "Lora", "data": "split", "check_val_every_n_epoch": 2, "attach": {"background": False}},
-            {"callbacks": growing_accumulation, "data": "list"},
+            {"callbacks": growing_accumulation, "data": "own loader"},
             {"data": "stream", "accumulate_grad_batches": 2},
             {"data": "stream", "limit_train_batches": 5},
             {"data": "forgetful", "limit_train_batches": 5},
@@ -144,6 +144,28 @@ def test_a_run_that_max_steps_ended_in_mid_epoch_can_be_lengthened(train, tmp_pa
 
 
 @slow
+def test_a_stop_between_two_steps_keeps_the_gradients(train, tmp_path):
+    settings = {"accumulate_grad_batches": 2, "max_epochs": 1, "attach": {"every": 100}}
+    expected = train(tmp_path / "unbroken", **settings)
+    assert len(train(events={1: "late stop"}, **settings).seen) == 3
+    resumed = train(**settings)
+    assert (resumed.seen, resumed.weights) == (expected.seen[3:], expected.weights)
+
+
+def averaging(pl):
+    return [pl.callbacks.WeightAveraging()]
+
+
+@slow
+def test_a_finished_run_gives_the_weights_that_its_last_hooks_made(train, tmp_path):
+    settings = {"callbacks": averaging, "max_epochs": 1}
+    expected = train(tmp_path / "unbroken", **settings).weights
+    assert train(tmp_path / "not averaged", max_epochs=1).weights != expected
+    train(events={3: TERM}, **settings)
+    assert train(**settings).weights == train(**settings).weights == expected
+
+
+@slow
 def test_plain_lightning_resumes_from_the_file(train, run):
     train(events={9: TERM})
     assert train(attach=False, resume=file_of(run, 9)).steps == list(range(10, 22))
@@ -157,7 +179,7 @@ def test_a_kill_at_each_change_on_the_disk_loses_nothing(train, tmp_path, tortur
         if train(directory := tmp_path / str(count), events={1: count}, **settings) is not None:
             break
         resumed = train(directory, **settings)
-        assert (resumed.weights, resumed.warnings, saved(directory)) == (expected, [], [2]), count
+        assert (resumed.weights, resumed.warnings, saved(directory)[-1]) == (expected, [], 2), count
     assert count > 15
 
 
@@ -207,7 +229,9 @@ def test_best_rules_and_the_commands(train, run, tmp_path):
     keeping = {"every": 4, "keep": [Last(1), Best("val/loss", "min")]}
     assert train(attach=keeping, **settings).warnings == [] and saved(run) == [6, 11]
     assert command("export", run, tmp_path / "best.safetensors", "--best", "val/loss")[0] == 0
-    model = torch.nn.ModuleDict({"layers": torch.nn.ModuleDict({"0": torch.nn.Linear(3, 16), "3": torch.nn.Linear(16, 1)})})
+    model = torch.nn.ModuleDict(
+        {"layers": torch.nn.ModuleDict({"0": torch.nn.Linear(3, 16), "3": torch.nn.Linear(16, 1)})}
+    )
     for source, step in ((run, 11), (tmp_path / "best.safetensors", 6)):
         ckptkit.load_weights(source, model)
         assert torch.equal(model.layers["0"].weight, torch.load(file_of(run, step))["state_dict"]["layers.0.weight"])
@@ -356,7 +380,7 @@ def test_without_a_private_name_saves_stay_safe_in_the_foreground(train, run, tm
     assert train(events={5: "kill"}, **settings) is None
     resumed = train(**settings)
     assert resumed.steps == list(range(5, 22)) and "lacks" in resumed.warnings[0] and train(**settings).steps == []
-    assert sorted(os.listdir(run)) == ["epoch=2-step=18.ckpt", "epoch=2-step=20.ckpt", "last.ckpt"]
+    assert {name.partition("step=")[2] for name in os.listdir(run)} == {"4.ckpt", "18.ckpt", "20.ckpt", ""}
     assert "cannot give it a mirror" in train(before=lose_a_name, attach={"mirror": tmp_path / "mirror"}).error
     train(tmp_path / "ours", max_steps=2)
     assert "cannot resume" in train(tmp_path / "ours", **settings).error

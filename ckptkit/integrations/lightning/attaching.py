@@ -60,7 +60,9 @@ class _Fit:
         return Fitting(trainer, self._options, request, weights_only).run(partial(own, *call.args, **call.kwargs))
 
 
-def _attach_plugin(trainer: Any, package: Any, manager: CheckpointManager, options: Options, missing: list[str]) -> None:
+def _attach_plugin(
+    trainer: Any, package: Any, manager: CheckpointManager, options: Options, missing: list[str]
+) -> None:
     """For a version of Lightning that has to save by itself, with a ModelCheckpoint."""
     assert options.directory is not None
     lack, directory = f"this version of Lightning lacks {abbreviate(missing)}", os.fspath(options.directory)

@@ -232,6 +232,7 @@ class _RereadFeed(Feed):
         self._at_start: dict[str, Any] | None = None
         self._before_next: dict[str, Any] | None = None
         """What `_bookmark` gave before the batch that has been read ahead."""
+        self._is_exhausted = False
 
     def _begin_pass(self) -> Batches:
         self._at_start = rng.capture_globals()
@@ -246,8 +247,9 @@ class _RereadFeed(Feed):
         while following is not _END:
             self._before_next = self._bookmark()
             batch, following = following, next(batches, _END)
+            if following is _END:
+                self._before_next, self._is_exhausted = None, True
             yield batch, following is _END
-        self._before_next = None
 
     def _bookmark(self) -> dict[str, Any]:
         return {"generators": rng.capture_globals()}
@@ -275,10 +277,9 @@ class _StatefulFeed(_KeepsState, _RereadFeed):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._has_begun = self._is_exhausted = False
+        self._has_begun = False
 
     def end_epoch(self) -> None:
-        self._is_exhausted = self._is_exhausted or (self._is_at_end and length_of(self.loader) is None)
         self._before_next = None
         super().end_epoch()
 
@@ -297,9 +298,9 @@ class _StatefulFeed(_KeepsState, _RereadFeed):
     def _restore(self, progress: Mapping[str, Any]) -> Batches:
         if "state" not in progress:
             return iter(())
-        self._has_begun = True
-        self.loader.load_state_dict(progress["state"])
-        if progress["is_exhausted"]:
+        self._has_begun, self._is_exhausted = True, progress["is_exhausted"]
+        loaders.load_into(self.loader, progress["state"])
+        if self._is_exhausted:
             return iter(())
         batches = iter(self.loader)  # also between epochs, or the next epoch would be the empty rest of this one
         return self._go_on(batches, progress) if self._passes else iter(())

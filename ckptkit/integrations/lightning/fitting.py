@@ -19,6 +19,7 @@ from ckptkit.integrations.lightning.files import LightningFiles
 from ckptkit.integrations.lightning.gradients import PendingGradients
 from ckptkit.integrations.lightning.logged import Logged
 from ckptkit.integrations.lightning.supply import Supply
+from ckptkit.integrations.lightning.switches import Switches
 from ckptkit.integrations.replacing import replaced
 from ckptkit.job.job import State
 from ckptkit.run.formats.tool_paths import LIGHTNING
@@ -28,6 +29,13 @@ from ckptkit.state.libraries import is_instance
 
 _OPEN_END = sys.maxsize
 """The total of a run that goes by epochs, whose steps Lightning can only estimate."""
+_BYSTANDERS = ("callback", "progress", "model_checkpoint", "early_stopping", "timer", "lr_monitor")
+_HARMLESS = tuple(
+    f"{package}.{module}"
+    for package in private.PACKAGES
+    for module in ("core.hooks", *(f"callbacks.{name}" for name in _BYSTANDERS))
+)
+"""The modules whose hooks at an epoch's start and end neither change what is trained nor log a metric."""
 
 
 class Fitting:
@@ -45,6 +53,7 @@ class Fitting:
         self._files = LightningFiles(trainer, internals, weights_only[0] if weights_only else False)
         self._supply, self._logged = Supply(internals), Logged(trainer, internals)
         self._gradients = PendingGradients(trainer.lightning_module)
+        self._switches: Switches
         self._rules = [rule for rule in options.keep or () if isinstance(rule, Best)] if options.keep is not ... else []
         self._while_training = ExitStack()
         self._is_resumed = self._is_mid_epoch = self._is_cut_short = False
@@ -88,6 +97,7 @@ class Fitting:
             "epoch_start": self._epoch_start if self._is_mid_epoch else between,
             "data": self._supply.progress(),
             "gradients": self._gradients.progress(),
+            "switches": self._switches.progress(),
             "logged": {"latest": self._logged.latest(), "running": self._running_at_cut or self._logged.running()},
         }
 
@@ -144,6 +154,7 @@ class Fitting:
         trainer, internals, run = self._trainer, self._internals, self._run
         internals["make_loaders"]()
         self._supply.take_over()
+        self._switches = Switches(trainer.lightning_module)
         if self._is_resumed:
             self._find_place()
         self._step, is_finished = trainer.global_step, self._is_finished()
@@ -193,6 +204,7 @@ class Fitting:
         progress = self._run.saved_progress
         if progress:
             internals["loaders_made_in"] = progress["epoch_start"]["loaders_made_in"]
+            self._switches.restore(progress["switches"])
         if place.batches:
             self._begin_epoch_again(own, place, progress)
         else:
@@ -210,12 +222,13 @@ class Fitting:
         if progress:
             set_generators(progress["epoch_start"]["generators"])
         with ExitStack() as kept:
-            if _has_users_hook(self._trainer, "on_train_epoch_start"):
+            if _has_hook(self._trainer, "on_train_epoch_start"):
                 with rng.left_alone():
                     kept.enter_context(self._files.keeping_state())
             self._start_epoch(own)
         if progress:
             self._logged.restore_running(progress["logged"]["running"])
+            self._switches.restore(progress["switches"])
         counters.set_batches(self._internals, self._restore_data(place, progress))
         self._run.rewind_generators()
 
@@ -250,7 +263,11 @@ class Fitting:
         if trainer.should_stop:
             with replaced(trainer, "should_stop", False):
                 is_for_stop = not internals["is_validation_due"](fetcher)
-        with rng.left_alone() if is_for_stop else nullcontext():  # a run that goes on later would not have validated
+        self._gradients.end_batch(has_stepped=trainer.global_step != self._step)
+        with ExitStack() as undone:
+            if is_for_stop:  # a run that goes on later would not have validated here
+                undone.enter_context(rng.left_alone())
+                undone.callback(self._gradients.restore, self._gradients.progress())
             own(fetcher)
         if internals["is_last_batch"]():
             return
@@ -304,7 +321,7 @@ class Fitting:
         if trainer.enable_validation and not self._has_ever_validated:
             return False
         awaited = {rule.metric for rule in self._rules} & self._logged.names_at_epoch_end()
-        return is_epoch_end or not (awaited or _has_users_hook(trainer, "on_train_epoch_end"))
+        return is_epoch_end or not (awaited or _has_hook(trainer, "on_train_epoch_end"))
 
     def _must_stop(self) -> bool:
         trainer = self._trainer
@@ -317,10 +334,11 @@ class Fitting:
         return bool(has_no_data or self._must_stop() or -1 < trainer.max_epochs <= trainer.current_epoch)
 
 
-def _has_users_hook(trainer: Any, hook: str) -> bool:
+def _has_hook(trainer: Any, hook: str) -> bool:
+    """Whether the module or a callback does more in a hook than what Lightning's bars and savers do."""
     owners = (trainer.lightning_module, *trainer.callbacks)
-    packages = ((getattr(getattr(each, hook), "__module__", None) or "").partition(".")[0] for each in owners)
-    return any(package not in ("lightning", "pytorch_lightning") for package in packages)
+    modules = (getattr(getattr(each, hook), "__module__", None) or "" for each in owners)
+    return not all(each.startswith(_HARMLESS) for each in modules)
 
 
 def _has_stopped_early(callback: Any) -> bool:

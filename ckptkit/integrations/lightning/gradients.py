@@ -1,4 +1,7 @@
-"""Under manual optimization one optimizer may step while another still accumulates. These are the other's gradients."""
+"""The gradients that no optimizer has used yet.
+
+Under manual optimization one optimizer may step while another accumulates, and a stop may come between two steps.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,6 +19,7 @@ class PendingGradients:
         self._module = module
         self._used: set[Tensor] = set()
         """The parameters that have had no backward pass since their optimizer's last step."""
+        self._is_accumulating = False
 
     @contextmanager
     def watching(self, optimizers: list[Any]) -> Iterator[None]:
@@ -27,8 +31,11 @@ class PendingGradients:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._used.discard))
             yield
 
+    def end_batch(self, *, has_stepped: bool) -> None:
+        self._is_accumulating = not has_stepped
+
     def progress(self) -> dict[str, Tensor]:
-        if self._module.automatic_optimization:
+        if self._module.automatic_optimization and not self._is_accumulating:
             return {}
         unused = ((name, each.grad) for name, each in self._module.named_parameters() if each not in self._used)
         return {name: _local(gradient) for name, gradient in unused if gradient is not None}

@@ -1,4 +1,4 @@
-"""The names of Lightning's that `attach` relies on and that it does not promise to keep. A test fails if one changes."""
+"""The names that `attach` relies on and that Lightning does not promise to keep. A test fails if one changes."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -77,7 +77,7 @@ class Internals:
         return [path for name, path in NAMES.items() if not self._has(name)]
 
     def forget_restart(self) -> None:
-        """Keep the loops from guessing where the checkpoint was made. They would skip a hook, or count an epoch twice."""
+        """Keep the loops from guessing where the checkpoint was made: they skip hooks, or count an epoch twice."""
         outer = self._trainer.fit_loop
         for loop in (outer, outer.epoch_loop, outer.epoch_loop.val_loop):
             vars(loop).update(dict.fromkeys(vars(loop).keys() & _RESTART_FLAGS, False))
