@@ -311,6 +311,14 @@ def test_what_the_safe_loader_refuses_is_found_at_the_start(train, run):
     assert refused.steps == [1, 2] and "'odd'" in refused.error
 
 
+def test_the_plugin_alone_warns_of_such_a_value_at_its_first_save(tmp_path):
+    from ckptkit.integrations.lightning import AtomicCheckpointIO
+
+    AtomicCheckpointIO().save_checkpoint({"hyper_parameters": {"share": 0.3}}, tmp_path / "plain.ckpt")
+    with pytest.warns(ckptkit.CheckpointWarning, match="hyper_parameters.*fractions.Fraction"):
+        AtomicCheckpointIO().save_checkpoint({"hyper_parameters": {"share": Fraction(1, 3)}}, tmp_path / "odd.ckpt")
+
+
 @slow
 @pytest.mark.parametrize("remedy", [{"fit": {"weights_only": False}}, {"before": allow_fractions}])
 def test_the_remedies_for_such_a_value(train, remedy):

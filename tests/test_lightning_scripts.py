@@ -63,7 +63,8 @@ def test_ranks_that_lightning_launches_stop_together_at_a_signal_to_the_first(ru
 @pytest.mark.drills
 def test_a_script_is_drilled_unchanged(run, tmp_path, monkeypatch):
     def drill(*flags):
-        status, output, _ = command("drill", "--json", "--", *script, *flags)
+        status, output, errors = command("drill", "--json", "--", *script, *flags)
+        assert output, errors
         return status, json.loads(output)
 
     monkeypatch.chdir(ROOT)

@@ -2,18 +2,16 @@
 
 import io
 import os
-import pickle
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.integrations.deferred import DeferredWrites
+from ckptkit.integrations.lightning.loadable import entries_of, refusal_of
 from ckptkit.integrations.lightning.private import Internals
 from ckptkit.integrations.replacing import replaced
 from ckptkit.state.walk import leaves
@@ -99,41 +97,13 @@ class LightningFiles:
         return {key: value for key, value in checkpoint.items() if not (key in _SHARDED and self._is_sharded())}
 
     def _first_save(self, own: Callable[..., None], checkpoint: Any, *arguments: Any, **options: Any) -> None:
-        self._require_loadable({f"its entry {key!r}": value for key, value in self._unsharded(checkpoint).items()})
+        self._require_loadable(entries_of(self._unsharded(checkpoint)))
         own(checkpoint, *arguments, **options)
 
     def _require_loadable(self, parts: Mapping[str, Any]) -> None:
-        for name, value in parts.items():
-            file = io.BytesIO()
-            try:
-                torch.save(_without_tensors(value), file)
-            except (pickle.PicklingError, TypeError, AttributeError) as error:
-                raise UnsupportedStateError(f"Lightning cannot save {name}: {error}") from error
-            try:
-                if self._weights_only is not False:
-                    torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=self._weights_only)
-            except pickle.UnpicklingError as error:
-                refused = re.search(r"GLOBAL ([\w.]+)|got <class '([\w.]+)'", str(error))
-                raise UnsupportedStateError(
-                    f"Lightning could not resume from this run's checkpoints, since its safe loader refuses {name}"
-                    f"{f' ({refused[1] or refused[2]})' if refused else ''}. Keep only plain values there, allow the "
-                    "class with torch.serialization.add_safe_globals, or call fit(..., weights_only=False)"
-                ) from error
+        if (refusal := refusal_of(parts, self._weights_only)) is not None:
+            raise UnsupportedStateError(refusal)
 
 
 def _as_saved(hyperparameters: Any) -> Any:
     return dict(hyperparameters) if isinstance(hyperparameters, dict) else hyperparameters
-
-
-def _without_tensors(value: Any) -> Any:
-    """The value with the same classes, and none of its tensors' bytes."""
-    if isinstance(value, dict):
-        inner = [_without_tensors(each) for pair in value.items() for each in pair]
-        if type(value) is dict:
-            return inner
-        empty = value.copy()
-        empty.clear()
-        return [empty, inner] if type(empty) is type(value) else value
-    if type(value) in (list, tuple):
-        return list(map(_without_tensors, value))
-    return None if isinstance(value, Tensor) else value

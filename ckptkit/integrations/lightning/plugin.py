@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ckptkit import dropin
 from ckptkit.drill.seam import surroundings
+from ckptkit.errors import warn
+from ckptkit.integrations.lightning.loadable import entries_of, refusal_of
 from ckptkit.integrations.lightning.search import checkpoints_of
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below, warn_of_unfinished_first_save
 from ckptkit.readers import series
@@ -31,6 +33,8 @@ else:
     from pytorch_lightning.plugins.environments import SLURMEnvironment
     from pytorch_lightning.plugins.io import CheckpointIO
 
+_LOADS_SAFELY = "weights_only" in inspect.signature(CheckpointIO.load_checkpoint).parameters  # since Lightning 2.6
+
 
 class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
     """A plugin that saves with `ckptkit.save` and loads with `ckptkit.load`. Its files are ordinary checkpoints."""
@@ -38,6 +42,7 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
     def __init__(self, *, storage_options: StorageOptions = None) -> None:
         super().__init__()
         self._storage_options, self._is_attached = storage_options, False
+        self._has_saved = False
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         self._admit()
@@ -46,13 +51,17 @@ class AtomicCheckpointIO(CheckpointIO):  # type: ignore[misc,unused-ignore]
         storage.make_dir(directory := storage.split(location)[0])
         commit.sync_ancestors(storage, directory)
         dropin.save(checkpoint, path, storage_options=options)
+        is_first, self._has_saved = not self._has_saved, True
+        # Only `attach` knows whether fit() has weights_only=False, and it makes this check itself.
+        if is_first and _LOADS_SAFELY and not self._is_attached and (why := refusal_of(entries_of(checkpoint), None)):
+            warn(why)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Callable[..., Any] | None = None, weights_only: bool | None = None
     ) -> Any:
         self._admit()
-        if weights_only is None and "weights_only" not in inspect.signature(CheckpointIO.load_checkpoint).parameters:
-            weights_only = False  # what Lightning's own loader does before 2.6
+        if weights_only is None and not _LOADS_SAFELY:
+            weights_only = False
         return dropin.load(
             path, map_location or "cpu", weights_only=weights_only, storage_options=self._storage_options
         )
