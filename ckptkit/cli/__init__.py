@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ckptkit.cli import copy, diff, drill, export, import_, inspect, ls, pin, prune, repair, seal, verify
+from ckptkit.cli import copy, diff, drill, export, import_, inspect, ls, pin, prune, repair, seal, status, verify
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, complain, describe, print_json
 from ckptkit.errors import CorruptCheckpointError
 from ckptkit.run.version import VERSION
@@ -55,7 +55,7 @@ def main() -> None:
     """
 
 
-_LOOKING = (verify.verify, ls.ls, inspect.inspect, diff.diff, drill.drill)
+_LOOKING = (verify.verify, status.status, ls.ls, inspect.inspect, diff.diff, drill.drill)
 _WRITING = (seal.seal, export.export, import_.import_, prune.prune, copy.copy, repair.repair, pin.pin)
 for _command in _LOOKING + _WRITING:
     main.add_command(_command)

@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 import click
@@ -19,6 +21,7 @@ EXIT_DAMAGED = 1
 EXIT_FAILED = 2
 EXPECTED_ERRORS = (CheckpointError, OSError, ValueError, ImportError)
 
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _COLOURS = {"ok": "green", "damaged": "red", "unreadable": "red", "unchecked": "yellow", "incomplete": "yellow"}
 
 
@@ -67,6 +70,18 @@ def same_command(source: str) -> list[str]:
         if isinstance(option, click.Option) and option.name != "storage_options" and (value or value == ""):
             words += [option.opts[0]] if option.is_flag or value == "" else [option.opts[0], str(value)]
     return words
+
+
+def parse_time(text: str) -> timedelta | None:
+    """A length of time such as 30m, 1.5h or 1d. None if the text is none."""
+    match = re.fullmatch(rf"([0-9][0-9_]{{0,11}}(?:\.[0-9]+)?)({'|'.join(_SECONDS)})", text)
+    return match and timedelta(seconds=min(float(match[1]) * _SECONDS[match[2]], 10**12))
+
+
+def age_text(time: datetime) -> str:
+    seconds = max(0, (datetime.now(timezone.utc) - time).total_seconds())
+    units = (("d", 86400), ("h", 3600), ("min", 60))
+    return next((f"{seconds / size:.0f} {unit}" for unit, size in units if seconds >= 2 * size), f"{seconds:.0f} s")
 
 
 def printable(text: str) -> str:

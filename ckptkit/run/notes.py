@@ -2,8 +2,8 @@
 
 import json
 from dataclasses import asdict, dataclass, field, replace
-from datetime import timedelta
-from typing import Any, Literal, NamedTuple
+from datetime import datetime, timedelta
+from typing import Any, Literal, NamedTuple, get_args
 
 from ckptkit.errors import FormatError, warn
 from ckptkit.run import names
@@ -14,6 +14,7 @@ from ckptkit.run.formats.lineage import History, RoundChange
 from ckptkit.run.formats.manifest import metrics_to_json
 from ckptkit.run.names import Slot
 from ckptkit.run.rules import Best, Every, Last, Rule
+from ckptkit.storage.urls import without_credentials
 
 _MAX_SIZE = 1 << 20
 _RULES: dict[str, type[Rule]] = {kind.__name__: kind for kind in (Last, Every, Best)}
@@ -26,6 +27,17 @@ class JobRecord(NamedTuple):
 
     state: JobState
     since: str
+    error: str | None = None
+    in_mirror: bool = False
+    """Whether this place is that job's mirror, where it holds no lock."""
+
+
+class MirrorRecord(NamedTuple):
+    """Where the mirror stood at the writer's last look: its newest good checkpoint, and why the copy is failing."""
+
+    place: str
+    step: int | None = None
+    created: str | None = None
     error: str | None = None
 
 
@@ -59,11 +71,17 @@ class RunNotes:
     round_changes: tuple[RoundChange, ...] = ()
     elsewhere: tuple[Elsewhere, ...] = field(default=(), hash=False)
     job: JobRecord | None = None
+    mirror: MirrorRecord | None = None
 
     def for_a_copy(self) -> "RunNotes":
         """What also holds for a copy of the place."""
         best = (each._replace(is_mirror=False, is_newest=False) for each in self.elsewhere if each.metrics)
-        return replace(self, elsewhere=tuple(best), job=None)
+        return replace(self, elsewhere=tuple(best), job=None, mirror=None)
+
+
+def error_text(error: BaseException | None) -> str | None:
+    """An error as the notes record it."""
+    return without_credentials(f"{type(error).__name__}: {error}".removesuffix(": "))[:1000] if error else None
 
 
 def read_notes(run: Run, *, warns: bool = True) -> RunNotes | None:
@@ -80,7 +98,8 @@ def read_notes(run: Run, *, warns: bool = True) -> RunNotes | None:
             history=lineage.parse_history(body),
             round_changes=lineage.parse_round_changes(body),
             elsewhere=tuple(map(_parse_elsewhere, body.get("elsewhere", ()))),
-            job=JobRecord(**body["job"]) if body.get("job") else None,
+            job=_parse_job(body["job"]) if body.get("job") else None,
+            mirror=_parse_mirror(body["mirror"]) if body.get("mirror") else None,
         )
     except FileNotFoundError:
         return None
@@ -101,6 +120,7 @@ def write_notes(run: Run, notes: RunNotes) -> None:
         "roll_backs": notes.round_changes,
         "elsewhere": [each._asdict() | {"metrics": metrics_to_json(each.metrics)} for each in notes.elsewhere],
         "job": notes.job and notes.job._asdict(),
+        "mirror": notes.mirror and notes.mirror._asdict(),
     }
     storage, path = run.storage, run.storage.join(run.path, names.RUN_NOTES)
     storage.make_dir(run.path)
@@ -109,6 +129,31 @@ def write_notes(run: Run, notes: RunNotes) -> None:
             return  # nothing can be pruned there, and each manifest has the roll-backs too
         storage.remove(path)  # a run that is found without notes keeps its history
     storage.write_bytes(path, json.dumps(body).encode() + b"\n")
+
+
+def _parse_job(entry: Any) -> JobRecord:
+    state = bounded_json.field(entry, "state", str)
+    if state not in get_args(JobState):
+        raise FormatError(f"{state[:80]!r} is no state of a job")
+    return JobRecord(state, _parse_time(entry, "since"), _parse_error(entry), entry.get("in_mirror") is True)
+
+
+def _parse_mirror(entry: Any) -> MirrorRecord:
+    place = bounded_json.field(entry, "place", str)
+    if entry.get("step") is None:
+        return MirrorRecord(place, error=_parse_error(entry))
+    return MirrorRecord(place, count(entry, "step"), _parse_time(entry, "created"), _parse_error(entry))
+
+
+def _parse_time(entry: Any, key: str) -> str:
+    text: str = bounded_json.field(entry, key, str)
+    if datetime.fromisoformat(text).tzinfo is None:
+        raise FormatError(f"{key!r} has no time zone")
+    return text
+
+
+def _parse_error(entry: Any) -> str | None:
+    return None if entry.get("error") is None else str(entry["error"])
 
 
 def _parse_elsewhere(entry: Any) -> Elsewhere:

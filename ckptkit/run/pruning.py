@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Literal
 
 from ckptkit.errors import logger, warn
-from ckptkit.run import commit, names, pins, retention, shared_copy
+from ckptkit.run import commit, followers, names, pins, retention, shared_copy
 from ckptkit.run.formats.frozen import COPY_NAME
 from ckptkit.run.names import Slot
 from ckptkit.run.order import Order, is_good, is_good_record
@@ -27,10 +27,19 @@ class Hold(Enum):
     ROLLED_BACK = "it is the furthest good checkpoint, and a roll-back abandoned it; --abandoned deletes it"
     AWAITED = "the mirror has yet to get it"
     UPLOADED = "this mount may not have uploaded the later ones yet"
+    UNFINISHED = "a follower has yet to see it"
+    IN_HAND = "a follower is reading it"
+    SCORE_LOST = "a record of its metrics is damaged, so it may be the best"
 
 
-GIVING_WAY = (Hold.UPLOADED, Hold.AWAITED, Hold.ROLLED_BACK)
+GIVING_WAY = (Hold.UPLOADED, Hold.AWAITED, Hold.UNFINISHED, Hold.IN_HAND, Hold.ROLLED_BACK)
 """The holds that end when a save is short of room, in turn."""
+
+_LOSSES = {
+    Hold.UNFINISHED: "a follower will miss it",
+    Hold.IN_HAND: "the follower that is reading it may fail",
+    Hold.ROLLED_BACK: "the roll-back from it cannot be undone",
+}
 
 
 class Plan:
@@ -78,6 +87,7 @@ class Plan:
 
     def _find_holds(self, awaited: Callable[[], Container[str]]) -> Iterator[tuple[Slot, Hold]]:
         anchor, protected, witnesses, waiting = self._anchor(), self.place.protected, self.order.witnesses(), awaited()
+        unfinished, in_hand = self.place.followers.waiting(self.order), self.place.followers.in_hand()
         yield max(self.intact, key=lambda slot: self.intact[slot].clock), Hold.WAY_BACK
         for slot in self.given_up:
             record = self.intact[slot]
@@ -89,6 +99,10 @@ class Plan:
                 yield slot, Hold.WITNESS
             if record.id in waiting or record.id in self.place.in_use:
                 yield slot, Hold.AWAITED
+            if record.id in unfinished:
+                yield slot, Hold.IN_HAND if record.id in in_hand else Hold.UNFINISHED
+            if self.place.followers.may_be_best(record, self.place.rules):
+                yield slot, Hold.SCORE_LOST
         for slot in retention.furthest_good(self.checkpoints):
             yield slot, Hold.ROLLED_BACK if self.order.is_rolled_back(self.intact[slot]) else Hold.FURTHEST
         for slot in retention.before_infinities(self.intact):
@@ -114,6 +128,8 @@ class Plan:
 def confirmed(make_plan: Callable[[], Plan]) -> Plan:
     """A plan whose grounds have been looked at again, since what a place remembers may be stale."""
     plan = make_plan()
+    if plan.given_up and plan.place.followers.refresh():
+        plan = make_plan()
     remembered = {slot: plan.intact[slot] for slot in plan.load_bearing()} if plan.given_up else {}
     now = {slot: plan.place.inventory.look_at(slot) for slot in remembered}
     is_same = all(is_usable(each) and each.checkpoint == remembered[slot].checkpoint for slot, each in now.items())
@@ -125,15 +141,19 @@ def carry_out(plan: Plan, meter: Meter, ended: Container[Hold] = ()) -> None:
     inventory = plan.place.inventory
     for slot, (action, reason) in plan.removals(ended).items():
         # A damaged checkpoint is left for a person.
-        if is_usable(record := inventory.look_at(slot)) and record.id == plan.intact[slot].id:
+        record, planned = inventory.look_at(slot), plan.intact[slot]
+        if is_usable(record) and (record.id, record.added.keys()) == (planned.id, planned.added.keys()):
             with warning_on_failure(f"{action} the old checkpoint {record.path}"):
                 if not why_it_must_stay(record):
                     inventory.forget(slot)
-                    if remove(record, action, reason) and Hold.ROLLED_BACK in plan.holds.get(slot, ()):
-                        warn(f"{record.path} was given up to make room, so the roll-back from it cannot be undone")
+                    losses = [_LOSSES[hold] for hold in plan.holds.get(slot, ()) if hold in _LOSSES]
+                    if remove(record, action, reason, even_in_hand=Hold.IN_HAND in ended) and losses:
+                        warn(f"{record.path} was given up to make room, so {' and '.join(losses)}")
                     inventory.look_at(slot)
         meter.advance()
     remove_unused_copies(plan.place)
+    with warning_on_failure(f"clear old notices of metrics in {plan.place.run.path}"):
+        plan.place.followers.drop_stale_notices()
 
 
 def why_it_must_stay(record: Record) -> str | None:
@@ -144,12 +164,12 @@ def why_it_must_stay(record: Record) -> str | None:
     return "it is a link to another directory" if is_link else None
 
 
-def remove(record: Record, action: Literal["delete", "thin"], reason: str) -> bool:
+def remove(record: Record, action: Literal["delete", "thin"], reason: str, *, even_in_hand: bool = False) -> bool:
     """Delete a checkpoint or thin it to its weights, and log why. False if it stays as it is."""
     if action == "thin" and not (isinstance(record, Committed) and record.can_be_thinned):
         return False
     with pins.unless_pinned(record) as may_go:
-        if not may_go:
+        if not may_go or (isinstance(record, Committed) and not even_in_hand and followers.is_in_hand(record)):
             return False
         if action == "thin" and isinstance(record, Committed):
             commit.thin(record.storage, record)
