@@ -368,6 +368,20 @@ def test_a_mirror_without_a_best_rule_holds_only_for_its_own_follower(tmp_path):
         assert steps_of(CheckpointManager(root / "far")) == expected
 
 
+def test_a_step_means_its_preferred_save_and_a_failing_mirror_only_warns(tmp_path, run):
+    with CheckpointManager(run, keep=None, mirror=tmp_path / "far") as writer:
+        save(writer, 1, 2)
+        writer.restore(state := marked(0), 1)
+        again = writer.save(2, state)
+    writer.add_metrics(2, {"loss": 1})
+    assert writer.best("loss", "min").path == again.path
+    shutil.rmtree(tmp_path / "far")
+    (tmp_path / "far").write_text("")
+    with pytest.warns(CheckpointWarning, match="recorded, but not yet in"):
+        writer.add_metrics(1, {"loss": 0})
+    assert CheckpointManager(run).best("loss", "min").step == 1
+
+
 def test_a_damaged_score_is_mended_from_the_mirror(tmp_path, run):
     with CheckpointManager(run, keep=BEST, mirror=tmp_path / "far") as writer:
         (best,) = save(writer, 1)

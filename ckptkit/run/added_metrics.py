@@ -122,7 +122,11 @@ def _find(runs: Sequence[Run], which: int | Checkpoint) -> Committed:
         if (record := next(saves, None)) is None:
             raise NoCheckpointError(f"{which.path} has been pruned, or is not a checkpoint of {runs[0].path}")
         return record
-    if len(found := _saves_of(runs[0], which)) == 1 and len(runs) == 1:
-        return found[0]
+    found = _saves_of(runs[0], which)
+    for run in runs[1:]:
+        with suppress(OSError):  # `add` warns of it, or the look below raises
+            found += _saves_of(run, which)
+    if len({each.id for each in found}) == 1:
+        return max(found, key=lambda each: max(each.added, default=""))
     order = Order([Listing({slot: each for slot, each in run.records().items() if each.has_place}) for run in runs])
     return pins.of_step(runs[0].path, order, which)[-1]
