@@ -19,7 +19,7 @@ from ckptkit.run.formats.shards import ShardGroup
 from ckptkit.storage import BLOCK_SIZE
 
 FORMAT_VERSION = 2
-FEATURES = frozenset({"files", "frozen", "gradients", "instances", "packed-lists", "tensor-subclasses"})
+FEATURES = frozenset({"files", "framework", "frozen", "gradients", "instances", "packed-lists", "tensor-subclasses"})
 """What a manifest may list under `requires`."""
 MAX_SIZE = 128 << 20
 HASH = "xxh3-64"
@@ -52,7 +52,12 @@ class FileRecord:
 
     @property
     def holds_tensors(self) -> bool:
-        return self.role != "extras" and self.entry is None and self.name.endswith(".safetensors")
+        return self.role != "extras" and self.entry is None and self.name.endswith((".safetensors", ".tensors"))
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether it is one of a framework's settings, which a person may change and `seal --force` then accepts."""
+        return self.entry in tool_paths.FRAMEWORKS and self.name.endswith(".json") and "/" not in self.name
 
 
 @dataclass(frozen=True)
