@@ -4,8 +4,10 @@ import errno
 import json
 import math
 import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,9 +17,9 @@ import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, Last, Mirror, NoCheckpointError
 from ckptkit.run import pruning
 from ckptkit.storage.local import LocalStorage
-from tests import file_systems
+from tests import file_systems, trainer_jobs
 from tests.fixtures import DIRECTORY
-from tests.support import command, damage, flip_bit, marked, start_python, steps_of, with_nan
+from tests.support import assert_same, command, damage, flip_bit, marked, start_python, steps_of, with_nan
 
 BEST = [Last(1), Best("loss", "min")]
 
@@ -390,6 +392,32 @@ def test_a_damaged_score_is_mended_from_the_mirror(tmp_path, run):
     with CheckpointManager(run, keep=BEST, mirror=tmp_path / "far") as writer:
         save(writer, 2)
     assert CheckpointManager(run).best("loss", "min").step == 1
+
+
+@pytest.mark.slow
+def test_a_trainers_run_is_followed_through_a_roll_back_and_an_edit(launch, run):
+    def train(**more):
+        settings = {"max_steps": 6, "save_steps": 2, "attach": {"keep": [Last(1), Best("judged", "min")]}}
+        outcome = launch(partial(trainer_jobs.job, eval_strategy="steps", eval_steps=2, **settings, **more), 1, run)
+        assert not outcome.warnings
+        return outcome.error
+
+    follower = CheckpointManager(run)
+    checkpoints = follower.follow("eval", timeout=0)
+    assert isinstance(train(events={4: signal.SIGTERM}), ckptkit.Preempted)
+    first, old = next(checkpoints), next(checkpoints)
+    weights = ckptkit.load_weights(old)
+    assert train(resume=first.path, learning_rate=0.5) is None
+    assert_same(ckptkit.load_weights(old), weights)
+    follower.add_metrics(old, {"judged": 2})
+    later = list(checkpoints)
+    assert [each.step for each in (first, old, *later)] == [2, 4, 4, 6] and later[0].path == old.path
+    assert "_abandoned" in follower.best("judged", "min").path
+    follower.add_metrics(6, {"judged": 1})
+    with open(Path(later[1].path, "trainer_state.json"), "a") as file:
+        file.write("\n")
+    assert command("seal", "--force", later[1].path)[0] == 0 and follower.best("judged", "min").step == 6
+    assert [line.split()[1:3] for line in command("status", run.parent)[1].splitlines()[1:]] == [["finished", "6"]]
 
 
 def test_a_stored_follower_and_its_metrics_open(run):

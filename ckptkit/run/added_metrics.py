@@ -11,6 +11,9 @@ from ckptkit.run.place import Place
 from ckptkit.run.records import Checkpoint, Committed
 from ckptkit.storage import Storage
 
+_LOOKS = 3
+"""A Trainer's folder may be renamed under a write."""
+
 
 def add(runs: Sequence[Run], which: int | Checkpoint, metrics: dict[str, float]) -> None:
     """Add metrics to a checkpoint, or to the preferred save of a step, in each of these places that has it."""
@@ -19,9 +22,12 @@ def add(runs: Sequence[Run], which: int | Checkpoint, metrics: dict[str, float])
     for run in runs if metrics else ():
         try:
             # A look of its own, after the last write: a copy that is committed later gets the file from there.
-            for copy in _saves_of(run, record.manifest.step):
-                if copy.id == record.id and _store(copy, name, data):
-                    is_stored = True
+            for _ in range(_LOOKS):
+                copies = [each for each in _saves_of(run, record.manifest.step) if each.id == record.id]
+                stored = [_store(each, name, data) for each in copies]
+                is_stored |= any(stored)
+                if all(stored):
+                    break
         except OSError as error:
             if not is_stored:
                 raise
@@ -34,6 +40,15 @@ def copy_into(source: Committed, storage: Storage, directory: str) -> None:
     """Write a checkpoint's added metrics into a copy that is about to be committed."""
     for name, metrics in source.added.items():
         _write(storage, storage.join(directory, name), metric_files.dump(metrics))
+
+
+def carry_over(record: Committed, new_id: str) -> None:
+    """Give a checkpoint's added metrics to the manifest that is about to replace its own."""
+    for name, metrics in record.added.items():
+        path = record.storage.join(record.path, name.replace(record.id, new_id, 1))
+        _write(record.storage, path, metric_files.dump(metrics))
+    # The new manifest must not survive a power cut that its metrics do not.
+    record.storage.sync_dir(record.path)
 
 
 def pass_on(source: Committed, copy: Committed) -> None:

@@ -144,6 +144,11 @@ def has_best_rule(rules: Rules) -> bool:
     return any(isinstance(rule, Best) for rule in rules or ())
 
 
+def has_had_follower(*runs: Run) -> bool:
+    """Whether anyone follows a run in one of these places, or ever has, and so may give any metric later."""
+    return any(_NAME.fullmatch(name) for run in runs for name in _listing(run))
+
+
 def key_of(name: str) -> str:
     return xxhash.xxh3_64_hexdigest(name.encode(errors="surrogatepass"))
 
@@ -155,7 +160,7 @@ def read(run: Run) -> Mapping[str, Follower]:
 
 def is_in_hand(record: Committed) -> bool:
     """Whether a follower is reading this checkpoint, by a fresh look."""
-    return record.id in _in_hand(read(Run(record.storage, record.storage.split(record.path)[0])))
+    return record.id in _in_hand(read(_run_of(record)))
 
 
 def write(run: Run, follower: Follower) -> None:
@@ -176,7 +181,7 @@ def write(run: Run, follower: Follower) -> None:
 def give_notice(record: Committed, file_name: str) -> None:
     """Tell the processes that remember a checkpoint that it has gained this file of metrics."""
     storage = record.storage
-    folder = _folder(Run(storage, storage.split(record.path)[0]))
+    folder = _folder(_run_of(record))
     storage.make_dir(folder)
     with suppress(FileExistsError):
         storage.create_exclusive(storage.join(folder, file_name), b"\n")
@@ -184,6 +189,10 @@ def give_notice(record: Committed, file_name: str) -> None:
 
 def _in_hand(by_key: Mapping[str, Follower]) -> set[str]:
     return {each.in_hand for each in by_key.values() if each.in_hand and not each.has_lapsed}
+
+
+def _run_of(record: Committed) -> Run:
+    return Run(record.storage, names.split_slot(record.storage, record.path)[0])
 
 
 def _folder(run: Run) -> str:

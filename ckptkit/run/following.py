@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ckptkit.errors import DamageError, logger, warn
-from ckptkit.run import followers, pins
+from ckptkit.run import followers, pins, trainer_names
 from ckptkit.run.directory import Run
 from ckptkit.run.followers import Follower
 from ckptkit.run.inventory import Inventory
+from ckptkit.run.names import Naming
 from ckptkit.run.notes import RunNotes, read_notes
 from ckptkit.run.order import Listing, Order
 from ckptkit.run.place import Place
@@ -22,6 +23,7 @@ from ckptkit.storage.progress import Meter
 _LONGEST_NAME = 200
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 600
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _LONGEST_PAUSE_ON_A_STORE = 0.05, 2.0, 10.0
+_SECONDS_TO_RENAME = 5.0
 _REMEMBERED_AFTER_PRUNING = 1000
 """A mirror may get a checkpoint again that it has pruned, so the latest ids stay on record."""
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
@@ -77,6 +79,8 @@ def _take(copies: list[Committed], view: "_View", progress: "_Progress") -> Chec
         pins.await_pruner(record)
     place = view.place_of(record)
     assert record.slot is not None
+    if record.slot.naming is Naming.PENDING and trainer_names.can_move_folders(record.storage, place.run.path):
+        _await_renaming(record)
     now = place.inventory.look_at(record.slot)
     if is_usable(now) and now.id == record.id:
         files = now.files if is_repeat or not now.has_weights else now.manifest.files_of("weights")
@@ -88,6 +92,13 @@ def _take(copies: list[Committed], view: "_View", progress: "_Progress") -> Chec
             place.note_damaged(now, damage := DamageError(*problems))
             warn(f"{now.path} is damaged ({damage}), so the follower passes over it")
     return None
+
+
+def _await_renaming(record: Committed) -> None:
+    """A Trainer's checkpoint gets its proper name just after its commit, unless its writer is killed first."""
+    deadline = time.monotonic() + _SECONDS_TO_RENAME
+    while time.monotonic() < deadline and not has_vanished(record):
+        time.sleep(_SHORTEST_PAUSE)
 
 
 class _View:
@@ -137,7 +148,12 @@ class _View:
         if before is not None and (before.job, before.round) != (notes.job, notes.round):
             place.inventory.read_all()  # a new job or a roll-back may have used a folder's name again
         else:
+            known = place.inventory.records.keys()
             place.inventory.refresh()
+            slots = place.inventory.records.keys()
+            # Trainer's names have no rounds, so after a roll-back each of them may come to mean another checkpoint.
+            if known and slots != known and notes.round and any(slot.naming is not Naming.OWN for slot in slots):
+                place.inventory.read_all()
         _raise_if_unreadable(place.inventory)
         self._notes[place] = notes
 

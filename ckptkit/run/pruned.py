@@ -1,14 +1,27 @@
-"""Telling a reader that its checkpoint has been pruned."""
+"""Finding a reader's checkpoint again, or telling the reader that it has been pruned."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckptkit.errors import CheckpointError, NoCheckpointError
+from ckptkit.run import names
 from ckptkit.run.directory import Run
-from ckptkit.run.records import inspect
+from ckptkit.run.records import Checkpoint, Committed, inspect
 from ckptkit.storage import Storage
 
 _ADVICE = "To keep checkpoints while you read them, take them from follow()"
+
+
+def present_path(storage: Storage, path: str, checkpoint: Checkpoint) -> str:
+    """Where a checkpoint lies now. After a roll-back, a Trainer's has moved, and another may have its name."""
+    there = inspect(storage, path)
+    if there.has_place and not (isinstance(there, Committed) and there.manifest.created != checkpoint.created):
+        return path
+    run = Run(storage, names.split_slot(storage, path)[0])
+    for each in (run.inspect(slot) for slot in run.slots() if slot.step == checkpoint.step):
+        if isinstance(each, Committed) and each.manifest.created == checkpoint.created:
+            return each.path
+    raise NoCheckpointError(f"{path} has been pruned. {_ADVICE}")
 
 
 @contextmanager

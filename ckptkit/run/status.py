@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 from typing import Literal, NamedTuple
 
 from ckptkit.run import followers, names
-from ckptkit.run.directory import Run
+from ckptkit.run.directory import Run, holds_run
 from ckptkit.run.formats.frozen import COPY_NAME
 from ckptkit.run.names import Slot
 from ckptkit.run.notes import JobRecord, JobState, MirrorRecord, RunNotes, read_notes
@@ -59,31 +59,25 @@ def find_runs(storage: Storage, path: str, on_error: Callable[[OSError], None]) 
         seen.add(real)
         try:
             entries = storage.entries(run.path)
-            folders = {storage.join(run.path, name): name for name, each in entries.items() if each.is_dir}
-            slots = run.slots() if folders else []
+            is_run = names.RUN_NOTES in entries or names.FOLLOWERS in entries or holds_run(storage, run.path, entries)
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
                 on_error(error)
             continue
-        is_run = bool(slots) or names.RUN_NOTES in entries or names.FOLLOWERS in entries
         if is_run:
             yield run
-        others = folders.keys() - map(run.path_of, slots)
-        hidden = (".", "_") if is_run else "."
-        pending += sorted(
-            (
-                each
-                for each in others
-                if not folders[each].startswith(hidden) and not COPY_NAME.fullmatch(folders[each])
-            ),
-            reverse=True,
-        )
+        folders = (name for name, each in entries.items() if each.is_dir and _may_hold_runs(name))
+        pending += (storage.join(run.path, name) for name in sorted(folders, reverse=True))
+
+
+def _may_hold_runs(name: str) -> bool:
+    return not (name.startswith(".") or name == names.ABANDONED or names.parse_slot(name) or COPY_NAME.fullmatch(name))
 
 
 def status_of(run: Run) -> RunStatus:
     state, notes = _state(run)
     living = [each for each in followers.read(run).values() if not each.has_lapsed]
-    order = Order.of(run) if living else _order_of_the_newest(run)
+    order = Order.of(run) if living else _order_of_the_newest(run, notes)
     holds = [
         FollowerStatus(
             each.name,
@@ -115,17 +109,14 @@ def _newest_good(order: Order) -> Committed | None:
     return next(filter(is_good_record, order.committed), None)
 
 
-def _order_of_the_newest(run: Run) -> Order:
+def _order_of_the_newest(run: Run, notes: RunNotes) -> Order:
     """The order of as few checkpoints as show which good one is the newest, so that a long run costs little more."""
-    slots, settled_rounds = run.slots(), set()
+    slots = run.slots()
+    if notes.round or not notes.has_committed or any(slot.round for slot in slots):  # the names may not tell
+        return Order.of(run)
     records: dict[Slot, Record] = {}
     for slot in reversed(slots):
-        if slot.round not in settled_rounds:
-            records[slot] = run.inspect(slot)
-            if is_good_record(records[slot]):
-                settled_rounds.add(slot.round)
-    newest = _newest_good(order := Order.of(run, records))
-    if newest is None or newest.id in order.abandoned:
-        return Order.of(run)
-    further = [slot for slot in slots if slot.step >= newest.manifest.step and slot not in records]
-    return Order.of(run, records | run.inspect_all(further)) if further else order
+        records[slot] = run.inspect(slot)
+        if is_good_record(records[slot]):
+            return Order.of(run, records)
+    return Order.of(run)  # a writer may have pruned what was listed
