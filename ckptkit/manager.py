@@ -53,6 +53,7 @@ class CheckpointManager:
     info: plain values that describe the run. Each save records them as `Checkpoint.info`, and nothing restores them.
     extras: a function that writes files into the folder that it is given. They become each checkpoint's `extras/`.
     mirror: a path, a URL or a `Mirror`. Threads copy the checkpoints there, and a restore looks in both places.
+    shared: False if `directory` lies on each node's own disk. The mirror then has the whole checkpoints.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class CheckpointManager:
         info: Mapping[str, Any] | None = None,
         extras: WriteExtras | None = None,
         mirror: PathLike | Mirror | None = None,
+        shared: bool = True,
     ) -> None:
         if not isinstance(weights, str | None):
             raise TypeError(f"weights must be the name of an entry of the state, not a {type(weights).__name__}")
@@ -75,6 +77,13 @@ class CheckpointManager:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
         if not isinstance(progress, bool | None):
             raise TypeError(f"progress must be True, False or None, not {progress!r}")
+        if not isinstance(shared, bool):
+            raise TypeError(f"shared must be True or False, not {shared!r}")
+        if not shared and mirror is None:
+            raise ValueError(
+                "shared=False needs a mirror= that every node reaches, such as a bucket's URL: each disk has only its "
+                "own part of a checkpoint, so without one the run would be lost with any of its nodes"
+            )
         self._surroundings = surroundings()
         find = partial(
             self._surroundings.locate, options=storage_options, longest_outage=min(timeout / 2, LONGEST_OUTAGE)
@@ -82,9 +91,10 @@ class CheckpointManager:
         home = Place(Run(*find(directory)), () if keep is DEFAULT_RULE else as_rules(keep))
         mirrors = [_mirror_of(home, each, find, storage_options) for each in ([] if mirror is None else [mirror])]
         self._places = self._surroundings.places(home, mirrors)
+        self._places.is_shared = shared
         writer, ranks, self._holdings = RunWriter(self._places), Ranks(group, timeout), Holdings(weights)
         self._saver = Saver(writer, ranks, self._holdings, progress, info, extras)
-        self._restorer = Restorer(writer, ranks, self._holdings, progress, find)
+        self._restorer = Restorer(writer, ranks, self._holdings, progress, find, self._saver.copies.nodes)
         restore = partial(_restore_for_job, self._saver.background, self._restorer)
         self._collaborators = Collaborators(ranks, self._holdings, self._saver, self._saver.copies, restore)
         self._clock: Clock = time.monotonic

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timezone
 
-from ckptkit.errors import DirectoryInUseError, abbreviate, tell, warn
+from ckptkit.engine.nodes import Nodes
+from ckptkit.errors import DirectoryInUseError, RankError, abbreviate, tell, warn
 from ckptkit.ranks import Collective, Ranks, exit_hooks
 from ckptkit.ranks.copy_team import Team
+from ckptkit.ranks.node_team import NodeTeam
 from ckptkit.run.copier import Copier
 from ckptkit.run.notes import JobRecord, JobState
+from ckptkit.run.part_writer import Kept, PartWriter
 from ckptkit.run.place import Place
 from ckptkit.run.writer import RunWriter
 from ckptkit.storage.progress import Meter
@@ -30,7 +33,7 @@ class _Link:
 
     def __init__(self, writer: RunWriter, mirror: Place) -> None:
         self.copier, self.mirror = Copier(writer.places, mirror), mirror
-        self.team: Team | None = None
+        self.team: Team | NodeTeam | None = None
         self.is_owed = False
         """Whether this rank answers for the mirror's having the newest checkpoint."""
         self.is_reported = True
@@ -38,6 +41,26 @@ class _Link:
         self.pid = os.getpid()
         self.copier.keep_alive = self
         self._home, self._writer = writer.run, weakref.ref(writer)
+
+    def share_with(self, team: Team | NodeTeam) -> None:
+        self.team = team
+        self.copier.share_with(team)
+
+    def enlist(self, team: NodeTeam) -> None:
+        """On every rank: answer rank 0's requests for this node's files, until the manager or the process ends."""
+        self.share_with(team)
+        self._finish_at_exit()
+        team.listen(keep_alive=self)
+
+    def begin(self, *, is_leader: bool, is_writer: bool) -> None:
+        """On every rank: start copying what the mirror lacks."""
+        self._finish_at_exit()
+        self.is_reported, self.copier.work.is_writer = False, is_writer
+        if self.team is not None:
+            self.team.wake(keep_alive=self)
+        if is_leader:
+            self.is_owed = True
+            self.copier.catch_up()
 
     def wait(self, meter: Meter, *, newest_only: bool = False, is_late: Callable[[], bool] = bool) -> None:
         """Wait until the mirror has all that it should, and raise if it can't get there."""
@@ -57,6 +80,17 @@ class _Link:
                 writer.prune(Meter())  # those that only waited for the mirror
         self.give_warnings()
 
+    def await_rank_0(self, meter: Meter, *, until_closed: bool = False) -> None:
+        """On another node: stay for as long as rank 0 may need this disk, and raise if the mirror stays behind."""
+        try:
+            if isinstance(self.team, NodeTeam) and self.team.rank:
+                self.team.await_mirror(meter, until_closed=until_closed)
+        except RankError:
+            if self.copier.work.is_writer:  # a manager that has only restored has nothing to answer for
+                raise
+        finally:
+            self.is_reported = True
+
     def give_warnings(self) -> None:
         while self.copier.warnings:
             warn(self.copier.warnings.popleft())
@@ -66,6 +100,10 @@ class _Link:
         self.is_reported = True
         if self.team is not None:
             self.team.close()
+
+    def _finish_at_exit(self) -> None:
+        _links.add(self)
+        exit_hooks.finish_last(_finish_at_exit)
 
 
 _links: "weakref.WeakSet[_Link]" = weakref.WeakSet()
@@ -80,11 +118,18 @@ class Copies:
         # A loop that was left records its ending at the exit, and must not keep a dropped manager's lock until then.
         self._writer: RunWriter = weakref.proxy(writer)
         self._links = [_Link(writer, mirror) for mirror in self._places.mirrors]
-        self._is_leader = self._has_tried = False
+        self._is_leader = self._owns_disk = self._has_tried = False
+        self.nodes = (
+            Nodes(writer, ranks, self._links[0].mirror, self._links[0].enlist)
+            if self._links and not self._places.is_shared
+            else None
+        )
 
     def before_save(self, call: Collective, *, is_trial: bool) -> None:
         """On every rank. Before training a mirror that can't be used raises, and later it only warns."""
-        self._is_leader = call.is_leader
+        if self.nodes is not None:
+            self.nodes.before_save(call)
+        self._is_leader, self._owns_disk = call.is_leader, call.owns_disk
         for link in self._links:
             if call.is_leader and is_trial and not self._has_tried:
                 link.copier.work.try_writing()
@@ -95,18 +140,15 @@ class Copies:
     def after_save(self, call: Collective) -> None:
         """On every rank, also after a trial of a save: start copying what the mirrors lack."""
         for link in self._links:
-            _links.add(link)
-            exit_hooks.finish_last(_finish_at_exit)
-            if link.team is not None:
-                link.team.wake(keep_alive=link)
-            if call.is_leader:
-                link.is_owed, link.is_reported, link.copier.work.is_writer = True, False, True
-                link.copier.catch_up()
+            link.begin(is_leader=call.is_leader, is_writer=True)
 
     def after_restore(self) -> None:
         """A job that finds nothing left to train may have been killed before its last copy, so `close` looks."""
         for link in self._links:
-            if self._places.has_looked and not link.is_owed:  # only rank 0 looks
+            if self.nodes is not None and (team := self.nodes.team) is not None:
+                if not team.wakes:  # at the exit, rank 0 would look too late for the other nodes
+                    link.begin(is_leader=team.rank == 0, is_writer=False)
+            elif self._places.has_looked and not link.is_owed:  # only rank 0 looks
                 link.is_owed, link.copier.work.is_writer = True, False
 
     @contextmanager
@@ -121,9 +163,9 @@ class Copies:
         """On every rank, for a job with no step left: give each place what it lacks."""
         with self._ranks.call("steps") as call, self._writer.lock.turn:
             self.before_save(call, is_trial=False)
-            if call.is_leader and self._writer.run.slots():
+            if call.owns_disk and self._writer.run.slots():
                 with suppress(OSError, DirectoryInUseError):  # it is only needed to record the ending
-                    self._writer.open()
+                    (self._writer if call.is_leader else PartWriter(self._writer)).open()
             self.after_save(call)
             call.agree()
         self.await_copies()
@@ -136,24 +178,29 @@ class Copies:
                     f"step {last.manifest.step} is saved, but not in the mirror yet. Waiting for {link.mirror.run.path}"
                 )
             with self._ranks.call("steps") as call:
+                link.is_reported |= not call.is_leader  # by this call, whichever way it ends
                 call.agree()  # first, so that the other ranks see rank 0's progress
                 if call.is_leader:
                     with call.meter(_LABEL, self._progress) as meter:
                         link.wait(meter, newest_only=newest_only, is_late=is_late)
                     if newest_only:
                         self._await_backlog(link, is_late)
-                call.agree()
+                call.gather(None)
+                kept = call.broadcast(Kept.at(self._places.home) if call.is_leader and self.nodes else None)
+            if kept is not None and self._owns_disk and not call.is_leader and not newest_only:
+                with self._writer.lock.turn:
+                    PartWriter(self._writer).follow(Kept(*kept), Meter())  # those that only waited for the mirror
 
     def seconds_per_copy(self) -> float:
         return max((link.copier.work.seconds_per_copy() for link in self._links), default=0.0)
 
     def record_ending(self, state: JobState, error: BaseException | None = None) -> None:
         """Record in each place where the job stands. It waits for no other rank."""
-        if not (self._is_leader and self._is_the_runs_job()):
+        if not (self._owns_disk and self._is_the_runs_job()):
             return
         cause = without_credentials(f"{type(error).__name__}: {error}".removesuffix(": "))[:1000] if error else None
         job = JobRecord(state, datetime.now(timezone.utc).isoformat(), cause)
-        for link in self._links:
+        for link in self._links if self._is_leader else ():
             link.copier.record(job, 0 if state == "running" else _SECONDS_TO_RECORD)
         home = self._places.home
         home.job = job
@@ -172,6 +219,8 @@ class Copies:
                     with Meter(_LABEL, self._progress) as meter, suppress(*of_a_reader):
                         link.wait(meter)
                     link.is_owed = False
+                elif is_wanted:
+                    link.await_rank_0(Meter(), until_closed=error is None)
 
     def _await_backlog(self, link: _Link, is_late: Callable[[], bool]) -> None:
         link.copier.await_rest(_BACKLOG_AT_A_NOTICE, is_late)
@@ -200,22 +249,21 @@ class Copies:
         if call.size > 1 and call.on_any_rank(link.team is None):
             call.gather(None)
             nonce, runs = call.broadcast(os.urandom(12).hex()), (self._writer.run, link.mirror.run)
-            link.team = Team(self._ranks.new_mailbox(), nonce, call.rank, call.size, self._ranks.timeout, *runs)
-            link.copier.share_with(link.team)
+            link.share_with(Team(self._ranks.new_mailbox(), nonce, call.rank, call.size, self._ranks.timeout, *runs))
 
 
 def _finish_at_exit() -> None:
     with ExitStack() as finishing:
         for link in [link for link in _links if link.pid == os.getpid()]:
             finishing.callback(link.close)
-            if not (link.is_reported or link.copier.is_at_rest):
+            if not link.is_reported:
                 finishing.callback(_wait_at_exit, link)
 
 
 def _wait_at_exit(link: _Link) -> None:
     try:
         with Meter(_LABEL, None) as meter:
-            link.wait(meter)
+            link.await_rank_0(meter) if link.copier.is_at_rest else link.wait(meter)
     except Exception:
         tell(f"the copy to the mirror {link.mirror.run.path} failed")
         raise

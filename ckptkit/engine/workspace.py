@@ -22,7 +22,7 @@ class Workspace:
 
     path: str
     is_in_run: bool
-    """Whether it lies in the run's directory, where all ranks see it. If not, each disk has its own."""
+    """Whether it lies in the run's directory, where all ranks of that disk see it. If not, it lies in TMPDIR."""
     made_here: ScratchFolder | None
     """Only the one rank of each disk that made the folder has it."""
     speaks_for_host: bool = True
@@ -49,13 +49,16 @@ def open_workspace(call: Collective, run: Run, entries: list[str], size: int = 0
     A failure of the call removes it.
     """
     call.require_same("the entries that are Files", call.gather(entries))
-    name = scratch.new_name()
-    made = _make_in_run(run, name, size) if call.is_leader else None
+    name = call.broadcast(scratch.new_name())
+    made = _make_in_run(run, name, size) if call.owns_disk else None
     if made is not None:
         call.on_failure(made.remove)
-    name, is_in_run = call.broadcast([name, made is not None])
+    is_in_run = not call.on_any_rank(call.owns_disk and made is None)
     path = os.path.join(run.path if is_in_run else tempfile.gettempdir(), name)
     if not is_in_run:
+        if made is not None:  # another node's disk cannot take it
+            made.remove()
+            made = None
         with suppress(FileExistsError):  # another rank on this disk was first
             made = ScratchFolder(path, is_private=True)
             call.on_failure(made.remove)

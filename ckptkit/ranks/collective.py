@@ -16,6 +16,7 @@ from typing import Any
 
 from ckptkit.errors import RankError
 from ckptkit.ranks import failures
+from ckptkit.ranks.disks import Disks
 from ckptkit.ranks.failures import Failure
 from ckptkit.ranks.mailbox import Mailbox, StoreLostError
 from ckptkit.ranks.pulse import STOPPED, Pulse
@@ -38,9 +39,15 @@ class Collective:
         self.members = members
         self.size = len(members)
         self.is_leader = rank == 0
+        self.disks = Disks([0] * self.size)
+        """Which ranks share a disk. Until a probe says otherwise, all do."""
         self.patience = min(timeout / 2, _LONGEST_PATIENCE)
         """Seconds to wait for a file that another rank has written to become visible."""
         self._cleanups: list[Callable[[], None]] = []
+
+    @property
+    def owns_disk(self) -> bool:
+        return self.disks.owner_of[self.rank] == self.rank
 
     def gather(self, report: Any) -> list[Any]:
         """Every rank's report on rank 0; an empty list elsewhere."""

@@ -64,7 +64,7 @@ class Team:
                 self._helper = helper
         self._woken.set()
 
-    def rest(self, wakes: int) -> None:
+    def rest(self, wakes: int, failure: BaseException | None = None) -> None:
         """For rank 0: let the others stop looking for work, unless there has been another save."""
         with self._counting:
             more, self._rested = wakes - self._rested, max(wakes, self._rested)

@@ -1,5 +1,6 @@
 """Messages between ranks: plain JSON values, and dataclasses of them that arrive as dataclasses."""
 
+import base64
 import json
 from typing import Any, TypeVar
 
@@ -21,6 +22,15 @@ def dump(value: Any) -> bytes:
 
 def parse(data: bytes) -> Any:
     return json.loads(data, object_hook=_from_object)
+
+
+def as_text(data: bytes) -> str:
+    """Bytes in a form that a message can hold."""
+    return base64.b64encode(data).decode()
+
+
+def as_bytes(text: str) -> bytes:
+    return base64.b64decode(text)
 
 
 def _as_object(value: Any) -> dict[str, Any]:

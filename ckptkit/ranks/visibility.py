@@ -1,16 +1,16 @@
 """Ranks and one directory: waiting until each sees the files that the others wrote."""
 
-import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptkit.errors import CheckpointError, abbreviate
 from ckptkit.ranks.collective import Collective
+from ckptkit.ranks.disks import CANNOT_WRITE
 from ckptkit.run import names, subfolders
 from ckptkit.run.directory import Run
-from ckptkit.run.formats.manifest import Manifest
+from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.storage import Entry
 
 
@@ -28,7 +28,7 @@ def eventually(call: Collective, condition: Callable[[], bool]) -> bool:
         pause = min(pause * 2, 0.5, call.patience / 8)
 
 
-def await_sight(call: Collective, run: Run, path: str) -> None:
+def await_sight(call: Collective, run: Run, path: str, place: str = "directory") -> None:
     """Wait until this rank sees a file that rank 0 has just made."""
 
     def is_there() -> bool:
@@ -38,15 +38,15 @@ def await_sight(call: Collective, run: Run, path: str) -> None:
         return False
 
     if not call.is_leader and not eventually(call, is_there):
-        raise CheckpointError(not_shared(call, run))
+        raise CheckpointError(not_shared(call, run, place))
 
 
-def await_files(call: Collective, run: Run, directory: str, manifest: Manifest) -> None:
-    """Wait until rank 0 can see every rank's files, since it commits only what it can see."""
+def await_files(call: Collective, run: Run, directory: str, files: Collection[FileRecord]) -> None:
+    """Wait until a disk's owner can see its ranks' files, since it commits only what it can see."""
 
     def lacking() -> list[str]:
-        entries = run.storage.entries(directory) | subfolders.entries_of(run.storage, directory, manifest.files)
-        return [file.name for file in manifest.files if entries.get(file.name, Entry(None)).size != file.size]
+        entries = run.storage.entries(directory) | subfolders.entries_of(run.storage, directory, files)
+        return [file.name for file in files if entries.get(file.name, Entry(None)).size != file.size]
 
     if call.size > 1 and not eventually(call, lambda: not lacking()):
         raise CheckpointError(f"cannot see {abbreviate(lacking(), 3)}, which other ranks wrote to {directory}")
@@ -63,7 +63,7 @@ def probing(call: Collective, run: Run) -> Iterator[str | None]:
                 probe = names.PROBE_PREFIX + os.urandom(8).hex()
                 run.storage.create_exclusive(run.storage.join(run.path, probe), probe.encode())
             except OSError as error:  # a reader need not be able to write
-                if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT):
+                if error.errno not in CANNOT_WRITE:
                     raise
                 probe = None
         yield probe
@@ -73,8 +73,14 @@ def probing(call: Collective, run: Run) -> Iterator[str | None]:
                 run.storage.remove(run.storage.join(run.path, probe))
 
 
-def not_shared(call: Collective, run: Run) -> str:
+def not_shared(call: Collective, run: Run, place: str = "directory") -> str:
+    ways = (
+        " If each node has a disk of its own, pass shared=False and a mirror=, or save straight to a bucket's URL."
+        if place == "directory" and not call.disks.are_several
+        else ""
+    )
+    owner = call.disks.owner_of[call.rank] if place == "directory" else 0
     return (
-        f"cannot see in {run.path} what rank {call.members[0]} sees there, after {call.patience:g} s. "
-        "All ranks must use the same directory, on a file system that they share."
+        f"cannot see in {run.path} what rank {call.members[owner]} sees there, after {call.patience:g} s. "
+        f"All ranks must use the same {place}, on a file system that they share.{ways}"
     )

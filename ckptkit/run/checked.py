@@ -10,6 +10,7 @@ from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.run.formats import bounded_json, checksums, safetensors, tree
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.run.formats.safetensors import Header
+from ckptkit.run.parts import OnAnotherNodeError
 from ckptkit.run.records import Committed, size_problem
 from ckptkit.storage import BLOCK_SIZE, Reader, Storage
 from ckptkit.storage.parallel import for_each
@@ -40,6 +41,10 @@ def open_file(record: Committed, file: FileRecord) -> Iterator["CheckedFile"]:
 
     If the checkpoint has a twin, what is damaged, cut off or missing in this copy is read from that one.
     """
+    if file.name in record.part.absent and record.twin is not None:
+        record = record.twin
+    if file.name in record.part.absent:
+        raise OnAnotherNodeError(record.path, file.name, record.part.mirror)
     with ExitStack() as stack:
 
         def open_in(copy: Committed) -> Reader | None:

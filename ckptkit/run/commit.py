@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ckptkit.errors import DirectoryInUseError
@@ -24,6 +24,8 @@ class Claim:
 
     def __init__(self, storage: Storage, path: str, *, is_alone: bool = True, copy_of: str | None = None) -> None:
         self.path = path
+        self.before_commit: Callable[[bytes], None] = lambda data: None
+        """Called with the manifest. It is the last chance to add a file, or to fail the save."""
         self._storage, self._is_alone, self._is_shared = storage, is_alone, copy_of is not None
         self._token = _new_token() if copy_of is None else copy_of.encode()
         self._renames = True
@@ -57,6 +59,7 @@ class Claim:
         """Commit the directory with this manifest."""
         storage = self._storage
         parsed = manifest.parse(data)  # never commit what a reader would refuse
+        self.before_commit(data)
         # The manifest must not survive a power cut that the files' names do not.
         storage.sync_dir(self.path)
         if self._read_marker() != self._token:

@@ -33,8 +33,8 @@ class Helpers(Protocol):
         self, source: Committed, files: list[FileRecord], storage: Storage, directory: str, meter: Meter
     ) -> None: ...
 
-    def rest(self, wakes: int) -> None:
-        """Tell them that the work of so many calls is over."""
+    def rest(self, wakes: int, failure: BaseException | None = None) -> None:
+        """Tell them that the work of so many calls is over, or has failed for now."""
 
 
 class Copier:
@@ -158,7 +158,7 @@ class Copier:
             except BaseException as error:  # whoever waits must get an answer
                 failure = error
             if self._helpers is not None:
-                self._helpers.rest(wakes)
+                self._helpers.rest(wakes, failure)
             with self._changed:
                 if failure is not None and self._failure is None and not self._is_stopping:
                     path = self.mirror.run.path

@@ -19,7 +19,7 @@ from ckptkit.run.records import (
     read_record,
     unchanged_manifest,
 )
-from ckptkit.run.verification import check_files
+from ckptkit.run.verification import check_files, problems_in
 from ckptkit.storage import Storage
 from ckptkit.storage.progress import Meter
 
@@ -90,7 +90,7 @@ def _copy(
 ) -> tuple[str, int]:
     storage = there.storage
     if there.has_place:
-        size = 0 if is_usable(there) else repair.mend_both(there, source, meter)
+        size = 0 if is_usable(there) else _mend(there, source, meter, copy)
         if isinstance(there := inspect(storage, there.path), Committed) and there.status is Status.COMMITTED:
             is_enough = is_copy_of(there, source, weights_only=is_thinned)
             return there.path, size + (0 if is_enough else _make_whole(source, there, meter, copy))
@@ -111,7 +111,7 @@ def _copy(
         subfolders.note(storage, claim.path, [file.name for file in (*source.manifest.files, *source.manifest.extras)])
         with subfolders.writing(storage, claim.path, [file.name for file in files]):
             copy(source, files, storage, claim.path, meter)
-        _copy_extras(source, storage, claim.path, meter)
+        _copy_extras(source, storage, claim.path, meter, copy)
         for name in {names.THINNED_NOTE, names.PINNED_NOTE}.intersection(there.entries).difference(notes):
             storage.remove(storage.join(claim.path, name))  # from a copy that did not finish
         for name, contents in notes.items():
@@ -122,6 +122,15 @@ def _copy(
         claim.abandon()
         raise
     return claim.path, sum(file.size for file in (*files, *source.manifest.extras))
+
+
+def _mend(damaged: Record, source: Committed, meter: Meter, copy: CopyFiles) -> int:
+    """Mend a copy. Where the source is one node's part, the other nodes replace the files that they have."""
+    if isinstance(damaged, Committed):
+        elsewhere = (file for file in damaged.files if file.name in source.part.absent)
+        if files := [file for file in elsewhere if problems_in(damaged, [file], meter)]:
+            copy(source, files, damaged.storage, damaged.path, meter)
+    return repair.mend_both(damaged, source, meter)
 
 
 def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyFiles) -> int:
@@ -138,12 +147,12 @@ def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyF
     return sum(file.size for file in files)
 
 
-def _copy_extras(source: Committed, storage: Storage, directory: str, meter: Meter) -> None:
+def _copy_extras(source: Committed, storage: Storage, directory: str, meter: Meter, copy: CopyFiles) -> None:
     with subfolders.writing(storage, directory, [file.name for file in source.manifest.extras]):
         for file in source.manifest.extras:
             try:
-                copy_file(source, file, storage, subfolders.path_in(storage, directory, file.name), meter)
-            except DamageError as damage:
+                (copy if file.name in source.part.absent else copy_files)(source, [file], storage, directory, meter)
+            except (DamageError, VanishedError) as damage:
                 if not inspect(source.storage, source.path).has_place:
                     raise
                 warn(f"{source.path} is copied without a damaged one of its extras ({damage})")

@@ -2,12 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from ckptkit.errors import NoCheckpointError
 from ckptkit.run import names
 from ckptkit.run.formats import manifest
 from ckptkit.run.names import Slot
-from ckptkit.run.records import Record, dangling_link, inspect
+from ckptkit.run.records import Committed, Record, dangling_link, inspect
 from ckptkit.storage import Storage
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.parallel import for_each
@@ -50,6 +51,18 @@ class Run:
             if records == earlier or all(record.has_place for record in records.values()):
                 break
         return records
+
+    def find(self, name: str, checksum: str) -> Committed | None:
+        """The folder that has the manifest with this checksum. `name` is where it most likely lies."""
+
+        def is_wanted(record: Record) -> TypeGuard[Committed]:
+            return isinstance(record, Committed) and record.manifest.checksum == checksum
+
+        if is_wanted(likely := inspect(self.storage, self.storage.join(self.path, name))):
+            return likely
+        if likely.error is not None:
+            raise likely.error
+        return next(filter(is_wanted, self.records().values()), None)
 
     def refuse_checkpoint_directory(self) -> None:
         """Raise if this is one checkpoint's own directory, which would otherwise pass for an empty run."""

@@ -40,6 +40,11 @@ class Inventory:
         self.leftovers: Mapping[Slot, Record] = {}
         """The step folders that hold no checkpoint."""
         self.other_names: list[str] = []
+        self.aside: Mapping[str, bool] = {}
+        """By id, the parts that count as leftovers, and whether each is of a save that was never acknowledged.
+
+        The others belong to another run, or to a checkpoint whose remaining parts are on none of the present nodes.
+        """
         self._run, self._index = run, Index(self.records)
         self._settled: set[str] = set()
         """The folders that need no second look."""
@@ -66,7 +71,9 @@ class Inventory:
         found = self._run.inspect_all(sorted(filter(None, unsettled.values())))
         missing = filter(None, map(names.parse_slot, settled - listing))
         self._remember(found, gone={*missing, *self._unsettled} - found.keys())
-        self.other_names = [name for name, slot in unsettled.items() if slot is None]
+        aside = [each.manifest.left_out for each in self.leftovers.values() if isinstance(each, Committed)]
+        spared = {each.copy for each in aside if each is not None}
+        self.other_names = [name for name, slot in unsettled.items() if slot is None and name not in spared]
 
     def look_at(self, slot: Slot) -> Record:
         record = self._run.inspect(slot)
@@ -83,6 +90,11 @@ class Inventory:
     def forget(self, slot: Slot) -> None:
         """Make the next `refresh` look at this folder afresh."""
         self._remember({}, [slot])
+
+    def put_aside(self, aside: Mapping[str, bool]) -> None:
+        changed, self.aside = aside.keys() ^ self.aside.keys(), aside
+        known = {**self.leftovers, **self.records}
+        self._remember({k: v for k, v in known.items() if isinstance(v, Committed) and v.id in changed})
 
     def set_damaged(self, record: Committed, is_damaged: bool) -> None:
         """Remember what a full read has found, since a `.damaged` note can't be left everywhere."""
@@ -107,7 +119,8 @@ class Inventory:
                     entries = {name: each for name, each in record.entries.items() if name != names.DAMAGED_NOTE}
                     entries |= {names.DAMAGED_NOTE: Entry(0)} if self._is_damaged[record.id] else {}
                     record = replace(record, entries=entries)
-                (records if record.has_place else leftovers)[slot] = record
+                is_aside = isinstance(record, Committed) and record.id in self.aside
+                (records if record.has_place and not is_aside else leftovers)[slot] = record
                 if record.status is Status.COMMITTED:
                     settled.add(slot.name)
                 else:  # it may yet be finished, mended or readable

@@ -12,6 +12,7 @@ MARKER = ".incomplete"
 THINNED_NOTE = ".thinned"
 DAMAGED_NOTE = ".damaged"
 PINNED_NOTE = ".pinned"
+PART_NOTE = ".part"
 EXTRAS_NOTE = ".extras"
 FILES_NOTE = ".files"
 LOCK = ".lock"
@@ -64,5 +65,5 @@ def is_content(name: str) -> bool:
 
 def is_removable(name: str) -> bool:
     """Whether deleting a checkpoint takes this file along. Anything else is the user's."""
-    notes = THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, EXTRAS_NOTE, FILES_NOTE
+    notes = THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, PART_NOTE, EXTRAS_NOTE, FILES_NOTE
     return is_content(name) or is_temporary(name) or name in notes

@@ -131,10 +131,22 @@ class Place:
                 with warning_on_failure(f"clear what an interrupted run left in {record.path}"):
                     _tidy(self.run.inspect(slot), is_alone)
                     inventory.look_at(slot)
+        if below is not None and self.anchor is not None:
+            self._remove_outdated_parts(self.anchor)
         for name in inventory.other_names if is_alone or below else ():
             if is_temporary(name) and name.startswith(f".{names.RUN_NOTES}"):  # from a writer that died
                 with self._writing_notes, suppress(OSError):
                     storage.remove(storage.join(self.run.path, name))
+
+    def _remove_outdated_parts(self, anchor: Committed) -> None:
+        """Remove the parts that were put aside, once their run has a good checkpoint that goes as far."""
+        for slot, part in self.inventory.leftovers.items():
+            if isinstance(part, Committed) and names.PINNED_NOTE not in part.entries:
+                is_passed = part.run_id == anchor.run_id and part.manifest.step <= anchor.manifest.step
+                if is_passed or self.inventory.aside.get(part.id):
+                    with warning_on_failure(f"remove {part.path}, which is part of no whole checkpoint"):
+                        commit.delete(part.storage, part.path)
+                        self.inventory.look_at(slot)
 
     def _read_notes(self) -> None:
         with self._writing_notes:

@@ -30,6 +30,12 @@ class Places:
         self.writer = new_writer_id()
         """The id under which this process saves to these places."""
         self.last_save: Committed | None = None
+        self.is_shared = True
+        """False if `home` is a different directory on each node."""
+        self.taken: set[Slot] = set()
+        """Slots that other nodes' disks may have filled."""
+        self.uneven_copies: set[str] = set()
+        """The shared copies of frozen tensors that some node's disk lacks."""
         self._answered: set[Place] = set()
         self._accepted: set[Place] = set()
         self._last_order: tuple[list[Listing], Order | None] = [], None
@@ -46,16 +52,21 @@ class Places:
         """Look at every place afresh. Only the run's writer, which knows the newest checkpoint, goes on without one."""
         self.home.read_all()
         for place in self.all[1:]:
-            try:
-                place.read_all()
-            except OSError as error:
-                if not self.has_saved:
-                    error.strerror = error.strerror and f"{error.strerror}. The mirror may hold a newer checkpoint"
-                    raise
-                warn(f"the mirror {place.run.path} cannot be listed, so what it holds may be left out: {error}")
-            else:
+            if self.look_beyond(place):
                 self.admit(place)
         return self.order()
+
+    def look_beyond(self, place: Place) -> bool:
+        """Look afresh at a place other than the directory, and return whether it has answered."""
+        try:
+            place.read_all()
+        except OSError as error:
+            if not self.has_saved:
+                error.strerror = error.strerror and f"{error.strerror}. The mirror may hold a newer checkpoint"
+                raise
+            warn(f"the mirror {place.run.path} cannot be listed, so what it holds may be left out: {error}")
+            return False
+        return True
 
     def look_for(self, step: int) -> Order:
         """Look for one step. Once the other places have answered, their outage must not hold up a roll-back."""
@@ -90,7 +101,8 @@ class Places:
 
     def describe_others(self) -> str:
         """The places beside the directory, for ranks to compare."""
-        return ", ".join(place.run.path for place in self.all[1:]) or "none"
+        others = ", ".join(place.run.path for place in self.all[1:]) or "none"
+        return others if self.is_shared else f"{others} with shared=False"
 
     def place_of(self, record: Record) -> Place | None:
         return next((place for place in self.all if place.run.storage is record.storage), None)

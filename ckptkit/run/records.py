@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
 from ckptkit.errors import CheckpointError, DamageError, FormatError, NoCheckpointError, Problem
-from ckptkit.run import names, subfolders
+from ckptkit.run import names, parts, subfolders
 from ckptkit.run.formats import bounded_json, lineage, manifest
 from ckptkit.run.formats.manifest import FileRecord, Manifest, NewerFormatError
 from ckptkit.run.names import Slot
+from ckptkit.run.parts import Part
 from ckptkit.storage import Entry, Storage
 
 T = TypeVar("T")
@@ -80,6 +81,8 @@ class Committed(Record):
     manifest: Manifest
     twin: "Committed | None" = field(default=None, compare=False, repr=False)
     """The copy of the same manifest in another place of the run, from which damage here is made good."""
+    part: Part = field(default_factory=Part)
+    """Which of its files lie on other nodes."""
 
     @cached_property
     def id(self) -> str:
@@ -115,7 +118,7 @@ class Committed(Record):
 
     @cached_property
     def files(self) -> list[FileRecord]:
-        """The files that must be there."""
+        """The files that must be there, or for a part on other nodes."""
         thinned = names.THINNED_NOTE in self.entries and self.can_be_thinned
         return self.manifest.files_of("weights") if thinned else list(self.manifest.files)
 
@@ -252,6 +255,7 @@ def _look(storage: Storage, path: str) -> Record:
     try:
         parsed = read_manifest(storage, path)
         entries |= subfolders.entries_of(storage, path, parsed.files)
+        part = parts.read_note(storage, path, parsed) if names.PART_NOTE in entries else Part()
     except FileNotFoundError:
         return damaged("the file is missing")
     except FormatError as error:
@@ -262,7 +266,8 @@ def _look(storage: Storage, path: str) -> Record:
         return Record(storage, path, slot, Status.UNREADABLE, entries, error=error)
     if slot is not None and slot.step != parsed.step:
         return damaged(f"it records step {parsed.step}, and the directory's name says {slot.step}")
-    record = Committed(storage, path, slot, Status.COMMITTED, entries, manifest=parsed)
+    record = Committed(storage, path, slot, Status.COMMITTED, entries, manifest=parsed, part=part)
     sizes = {name: entry.size for name, entry in entries.items()}
-    problems = tuple(filter(None, (size_problem(file, sizes.get(file.name)) for file in record.files)))
+    here = (file for file in record.files if file.name not in part.absent)
+    problems = tuple(filter(None, (size_problem(file, sizes.get(file.name)) for file in here)))
     return replace(record, status=Status.DAMAGED, problems=problems) if problems else record

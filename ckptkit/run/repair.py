@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptkit.errors import DamageError, FormatError, Problem
-from ckptkit.run import commit, names, subfolders
+from ckptkit.run import commit, names, parts, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.run.records import (
@@ -91,7 +91,7 @@ def mend_both(damaged: Record, source: Committed, meter: Meter) -> int:
 
 
 def _rewrite(target: Committed, file: FileRecord, source: Committed | None, meter: Meter, found: list[Problem]) -> None:
-    if source is None or not (file.role == "extras" or file in source.files):
+    if source is None or file.name in source.part.absent or not (file.role == "extras" or file in source.files):
         raise DamageError(*found)
     storage, path = target.storage, target.path_of(file)
     folder = storage.split(path)[0]
@@ -123,6 +123,6 @@ def _require_still_there(target: Committed, mended: list[str]) -> None:
 
 def _under_manifest_of(source: Committed, record: Record) -> Committed:
     """A folder whose own manifest is damaged, as it would be with that of `source`."""
-    return Committed(
-        record.storage, record.path, record.slot, Status.COMMITTED, record.entries, manifest=source.manifest
-    )
+    storage, manifest = record.storage, source.manifest
+    part = parts.read_note(storage, record.path, manifest) if names.PART_NOTE in record.entries else parts.Part()
+    return Committed(storage, record.path, record.slot, Status.COMMITTED, record.entries, manifest=manifest, part=part)

@@ -28,7 +28,7 @@ def find(record: Committed) -> Record | None:
     if isinstance(first, Committed) and others and isinstance(other := others[0], Committed):
         if other.manifest.checksum == first.manifest.checksum:
             return replace(first, twin=other, status=Status.COMMITTED, problems=())
-        return other if first.problems else first
+        return other if first.problems or first.part.absent else first
     return first
 
 

@@ -17,8 +17,9 @@ def check_files(record: Committed, meter: Meter) -> None:
 
 
 def problems_in(record: Committed, files: Iterable[FileRecord], meter: Meter) -> list[Problem]:
+    """What is wrong with these files of a checkpoint, of those that this copy should hold."""
     problems: list[Problem] = []
-    for file in files:
+    for file in (each for each in files if each.name not in record.part.absent):
         try:
             with open_file(record, file) as checked:
                 found = check_blocks(checked, meter)

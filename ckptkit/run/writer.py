@@ -87,6 +87,8 @@ class RunWriter:
         """Check that a save of `size` bytes may go ahead, and choose its directory."""
         position, places = self.check(step), self.places
         slot, self._lineage = place_save(places.order(), self.home.inventory.records, position, step, places.writer)
+        while slot in places.taken:
+            slot = slot._replace(round=slot.round + 1)
         self._make_room(size, meter)
         return self._claim(self.run.path_of(slot))
 

@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from ckptkit.engine.collector import collector_paused
 from ckptkit.engine.holdings import Holdings
+from ckptkit.engine.nodes import Nodes
 from ckptkit.engine.restoring import protocol, tool_files
+from ckptkit.engine.restoring.across_nodes import NodeAttempts
 from ckptkit.engine.restoring.frozen import open_source
 from ckptkit.engine.restoring.generators import resizing_notes
 from ckptkit.engine.restoring.protocol import Options, Prepared, State
@@ -35,12 +38,19 @@ class Restorer:
     """A manager's reads of its run. The caller sees to it that no save is in flight."""
 
     def __init__(
-        self, writer: RunWriter, ranks: Ranks, holdings: Holdings, progress: bool | None, locate: Locate
+        self,
+        writer: RunWriter,
+        ranks: Ranks,
+        holdings: Holdings,
+        progress: bool | None,
+        locate: Locate,
+        nodes: Nodes | None,
     ) -> None:
         self.longest_restore = 0.0
         """In seconds."""
         self._writer, self._places, self._ranks, self._holdings = writer, writer.places, ranks, holdings
         self._progress, self._locate = progress, locate
+        self._new_attempts = Attempts if nodes is None else partial(NodeAttempts, nodes=nodes)
 
     def restore(self, state: State, which: Which, options: Options, *, is_repeat: bool = False) -> Checkpoint | None:
         """Restore the state from one checkpoint, on every rank.
@@ -66,7 +76,7 @@ class Restorer:
             check_state(state)
             settings.note_starting_values(state)
             wanted = resolve(which, self._places, self._locate)
-            attempts = Attempts(call, self._places, wanted)
+            attempts = self._new_attempts(call, self._places, wanted)
             if (found := _first_readable(attempts, prepare)) is None:
                 self._writer.note_newest(Position(None, None))
                 return None
@@ -81,7 +91,7 @@ class Restorer:
                 prepared.apply()
                 damaged = {name for names in call.gather(list(contents.made_good)) for name in names}
                 repairs = self._mend(call, record, damaged, opened)
-                call.broadcast(None)
+                attempts.mend_own_disk(record, call.broadcast(sorted(damaged)))
             base = record
             if record.manifest.left_out:
                 base = replace(
@@ -136,7 +146,7 @@ class Restorer:
             )
 
         with self._writer.lock.turn, torch.inference_mode(False), self._ranks.call("load") as call:
-            attempts = Attempts(call, self._places, resolve(which, self._places, self._locate))
+            attempts = self._new_attempts(call, self._places, resolve(which, self._places, self._locate))
             if (found := _first_readable(attempts, read)) is None:
                 raise NoCheckpointError(f"there is no checkpoint in {self._writer.run.path}")
         attempt, (loaded, notes) = found
@@ -157,11 +167,12 @@ class Restorer:
 
 
 def _first_readable(attempts: Attempts, read: Callable[[Attempt], T]) -> tuple[Attempt, T] | None:
-    for attempt in attempts:
-        try:
-            return attempt, read(attempt)
-        except DamageError as damage:
-            attempts.rule_out(attempt.record, damage)
+    with closing(attempts):
+        for attempt in attempts:
+            try:
+                return attempt, read(attempt)
+            except DamageError as damage:
+                attempts.rule_out(attempt.record, damage)
     return None
 
 

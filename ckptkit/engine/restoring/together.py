@@ -16,6 +16,7 @@ from ckptkit.run.checked import IncompleteFileError
 from ckptkit.run.choice import Candidate, OneCheckpoint, Search
 from ckptkit.run.directory import Run
 from ckptkit.run.order import Listing, Order
+from ckptkit.run.parts import OnAnotherNodeError
 from ckptkit.run.places import Places
 from ckptkit.run.records import Committed, Status, inspect, read_manifest
 from ckptkit.storage import Entry
@@ -70,9 +71,10 @@ class Attempts:
     def __iter__(self) -> Iterator[Attempt]:
         """It ends only on a first run."""
         call, run, ranks_on_host = self._call, self._wanted.run, self._meet()
+        self._find_disks()
         candidates = self._candidates()
         while True:
-            candidate = next(candidates, None) if call.is_leader else None
+            candidate = self._next(candidates) if call.is_leader else None
             if (offer := call.broadcast(candidate and self._offer(candidate))) is None:
                 return
             own = candidate and candidate.record
@@ -88,6 +90,15 @@ class Attempts:
         if record is not None and self._search is not None:
             self._note(self._search, record, damage)
 
+    def mend_own_disk(self, record: Committed, damaged_files: list[str]) -> None:
+        """After a read: rewrite the damage on a disk that rank 0 does not see."""
+
+    def close(self) -> None:
+        """Release what the search has needed."""
+
+    def _next(self, candidates: Iterator[Candidate]) -> Candidate | None:
+        return next(candidates, None)
+
     def _note(self, search: Search | OneCheckpoint, record: Committed, damage: DamageError) -> None:
         if search.rule_out(record, damage):
             self.damaged.add(record.id)
@@ -95,18 +106,22 @@ class Attempts:
                 place.note_damaged(record, damage)
 
     def _meet(self) -> int:
-        """Check that the ranks mean the same, and share the directory. Returns how many are on this rank's machine."""
-        call, home = self._call, self._places.home.run
+        """Check that the ranks mean the same. Returns how many are on this rank's machine."""
+        call = self._call
         reports = call.gather([self._places.describe_others(), str(self._wanted), socket.gethostname()])
         call.require_same("the mirror", [each[0] for each in reports])
         call.require_same("what to read", [each[1] for each in reports])
         crowding = Counter(host for _, _, host in reports)
+        return int(call.scatter([crowding[host] for _, _, host in reports]))
+
+    def _find_disks(self) -> None:
+        """Check that the ranks share the directory. It ends with a `gather`."""
+        call, home = self._call, self._places.home.run
+        call.gather(None)
         with probing(call, home) as probe:
-            ranks_on_host, shown = call.scatter([[crowding[host], probe] for _, _, host in reports])
-            if shown is not None:
+            if (shown := call.broadcast(probe)) is not None:
                 await_sight(call, home, home.storage.join(home.path, shown))
             call.gather(None)
-        return int(ranks_on_host)
 
     def _candidates(self) -> Iterator[Candidate]:
         wanted, patience = self._wanted, min(self._call.patience, _LONGEST_GRACE)
@@ -166,9 +181,13 @@ def _on_every_rank(call: Collective, run: Run, leaders_record: Committed | None,
         try:
             results.append(work())
         except DamageError as damage:
-            if isinstance(damage, IncompleteFileError) and not call.is_leader:
+            if isinstance(damage, IncompleteFileError) and not (call.is_leader or call.disks.are_several):
                 return False
             problems.extend(map(astuple, damage.problems))
+        except OnAnotherNodeError as error:
+            if not call.disks.are_several:
+                raise
+            problems.append(astuple(Problem(error.file, "it lies on another node")))
         return True
 
     has_seen_all = try_once() if call.is_leader else eventually(call, try_once)

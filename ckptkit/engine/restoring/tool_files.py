@@ -87,7 +87,8 @@ def _bytes_of(contents: Contents, file: FileRecord, meter: Meter) -> bytes:
 
 def _share_of(files: list[FileRecord], workspace: Workspace, call: Collective) -> list[FileRecord]:
     if workspace.is_in_run:
-        return sorted(files, key=lambda file: -file.size)[call.rank :: call.size]
+        ranks = call.disks.beside(call.rank)
+        return sorted(files, key=lambda file: -file.size)[ranks.index(call.rank) :: len(ranks)]
     return files if workspace.made_here else []
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptkit.engine.saving.duplicates import OWN_FILES, Loan, borrowed, lent
 from ckptkit.engine.saving.overflow import optimizer_tensors, record_infinities
 from ckptkit.engine.saving.plan import Assignment, role_of
 from ckptkit.engine.saving.tool_files import ToolFiles, without_repeats
@@ -52,6 +53,8 @@ class RankFiles:
     def __init__(self, captured: Captured, assignment: Assignment, rank: int) -> None:
         self._captured, self._assignment, self._rank = captured, assignment, rank
         self._tensor_files: dict[str, tuple[Role, int | None, TensorFile]] = {}
+        self._metadata: dict[str, dict[str, str]] = {}
+        self._duplicates: set[str] = set()
         self._texts: dict[str, tuple[Role, int | None, bytes]] = {}
         own = [captured.tensors[name] for name in assignment.own]
         differing = {each.entry for each in own if each.spread not in (Spread.SHARD, Spread.BUFFER)} - {RNG_PATH[0]}
@@ -69,6 +72,36 @@ class RankFiles:
             raise UnsupportedStateError(
                 f"the state has too much that is not a tensor ({error}): keep bulk data in tensors or arrays"
             ) from None
+
+    def loans(self) -> dict[str, list[Loan]]:
+        """What other ranks need to write this rank's files again, by the keys of the assignment's `lends`."""
+        loans: dict[str, list[Loan]] = {bundle: [] for bundle in self._assignment.lends}
+        for name, (role, rank, file) in self._tensor_files.items():
+            if (bundle := name if rank is None else OWN_FILES) in loans:
+                lacking = set(self._assignment.lends[bundle])
+                tensors = {key: lent(each) if key in lacking else None for key, each in file.tensors.items()}
+                loans[bundle].append(Loan(name, role, rank, self._metadata[name], tensors))
+        return loans
+
+    def loans_wanted(self) -> list[tuple[int, str]]:
+        return [(lender, bundle) for lender, bundle, _ in self._assignment.duplicates]
+
+    def add_duplicates(self, loans: Iterable[Loan]) -> None:
+        for loan in loans:
+            listed = self._captured.tensors
+            tensors = {key: borrowed(*each) if each else listed[key].tensor for key, each in loan.tensors.items()}
+            self._tensor_files[loan.name] = loan.role, loan.rank, TensorFile(tensors, (), loan.metadata)
+            self._duplicates.add(loan.name)
+
+    def is_for_all_disks(self, file: FileRecord) -> bool:
+        """Whether a file that this rank has written goes to the other disks if it is small. Shards never do."""
+        if file.name not in self._tensor_files:
+            return True
+        bundle = file.name if file.rank is None else OWN_FILES
+        if file.name in self._duplicates or bundle in self._assignment.lends:
+            return False
+        members = self._tensor_files[file.name][2].tensors
+        return file.rank is None or not any(self._captured.tensors[name].shard_of for name in members)
 
     def write(self, storage: Storage, directory: str, meter: Meter, tools: ToolFiles | None = None) -> Written:
         meter.expect(sum(file.size for _, _, file in self._tensor_files.values()))
@@ -132,7 +165,8 @@ class RankFiles:
         listed = self._captured.tensors
         tensors = {member: listed[member].tensor for member in members}
         to_scan = {member for member in members if listed[member].scan_for_nan}
-        self._tensor_files[name] = role, rank, TensorFile(tensors, to_scan, {"format": "pt", **metadata})
+        self._metadata[name] = {"format": "pt", **metadata}
+        self._tensor_files[name] = role, rank, TensorFile(tensors, to_scan, self._metadata[name])
 
 
 def build_manifest(

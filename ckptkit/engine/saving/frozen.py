@@ -114,7 +114,8 @@ class FrozenKeeper:
                 copy = frozen.name_for(copied)  # it replaces the damaged one only if it has all that that one had
         self._has_decided = self._has_decided or not is_trial
         was_here = earlier is not None and earlier.storage is run.storage  # and not only in the mirror
-        warning = f"{fault}, so it is written again" if fault and was_here and not is_new else None
+        is_expected = is_new or copy in self._writer.places.uneven_copies
+        warning = f"{fault}, so it is written again" if fault and was_here and not is_expected else None
         left_out = LeftOut(copied | nowhere, copy if copied else None)
         omission = Omission(list(left_out.tensors), list(copied) if fault else [], left_out.copy, warning)
         return omission, left_out if left_out.tensors else None
@@ -122,6 +123,7 @@ class FrozenKeeper:
     def note_written(self, copy: str) -> None:
         self._checks[copy] = None
         self._damage.pop(copy, None)
+        self._writer.places.uneven_copies.discard(copy)
 
     def _fault_of(self, copy: str, record: Record, is_trial: bool) -> str | None:
         """What is wrong with the copy. Its blocks are checked once, on a thread, and the next save hears of it."""
@@ -131,6 +133,8 @@ class FrozenKeeper:
             check.join()
         if copy in self._damage or not is_usable(record):
             return f"the shared copy {record.path} is damaged ({self._damage.get(copy, 'as an earlier check found')})"
+        if copy in self._writer.places.uneven_copies:
+            return f"a node lacks the shared copy {record.path}"
         if copy not in self._checks:
             thread = self._checks[copy] = threading.Thread(
                 target=self._check, args=(copy, record), name="ckptkit-check"

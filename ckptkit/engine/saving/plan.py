@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ckptkit.engine.saving import replicas
+from ckptkit.engine.saving import duplicates, replicas
 from ckptkit.errors import UnsupportedStateError, abbreviate
 from ckptkit.ranks import Collective, message
+from ckptkit.ranks.disks import Disks
 from ckptkit.run import names
 from ckptkit.run.formats import bounded_json
 from ckptkit.run.formats.manifest import Role
@@ -30,6 +31,7 @@ SMALLEST_SHARE = 256 << 20
 """Replicated tensors are not spread more thinly than this."""
 
 _BYTES_PER_TENSOR, _BYTES_PER_RANK = 256, 64 << 10
+_REPLICATED = f"{Spread.REPLICATED.value}:"
 
 
 @message
@@ -51,6 +53,17 @@ class Outline:
     collector would visit a list. A replicated tensor's digest is only of its dtype and shape: see `replicas`."""
     on_accelerators: list[str] = field(default_factory=list)
     """The replicated tensors whose checksums can be made on their device."""
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes that this rank has of each tensor."""
+        sizes = {name: _spread_and_size(each)[1] for name, each in self.fingerprints.items()} | self.per_rank
+        for _, dtype, _, box, members in self.shards:
+            sizes |= dict.fromkeys(members, math.prod(box[1]) * ITEM_SIZES[dtype] if box else 0)
+        return sizes
+
+    def replicated(self) -> dict[str, str]:
+        """The fingerprints of the tensors that must be the same on all ranks that have them."""
+        return {name: each for name, each in self.fingerprints.items() if each.startswith(_REPLICATED)}
 
 
 @message
@@ -74,17 +87,22 @@ class Assignment:
     weight_map: dict[str, str] = field(default_factory=dict)
     """For rank 0, if the weights take several files: the file of each."""
     ranks_on_host: int = 1
+    duplicates: list[tuple[int, str, list[str]]] = field(default_factory=list)
+    """What this rank writes again for its disk: the first writer, a file's name, and the tensors that it has of it."""
+    lends: dict[str, list[str]] = field(default_factory=dict)
+    """For this rank's files that others write again, the tensors that those lack."""
+    disk_size: int = 0
+    """For a disk's owner: an estimate of the bytes that the disk gets."""
 
     @property
     def tensor_names(self) -> list[str]:
-        return [*(name for _, members in self.shared.values() for name in members), *self.own]
+        groups = [*(members for _, members in self.shared.values()), self.own, *(each[2] for each in self.duplicates)]
+        return list(dict.fromkeys(name for members in groups for name in members))
 
 
 class WritePlan(NamedTuple):
     assignments: list[Assignment]
     shards: tuple[ShardGroup, ...]
-    size: int
-    """An estimate, in bytes."""
 
 
 def role_of(listed: TensorEntry) -> Role:
@@ -171,7 +189,20 @@ def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> Wri
         assignment.partitions = partitions if rank == 0 or assignment.entries else {}
     size += sum(listed.tensor.nbytes + _BYTES_PER_TENSOR for listed in whole.values())
     size += sum(group.size for group in shards)
-    return WritePlan(assignments, shards, size)
+    assignments[0].disk_size = size
+    if call.disks.are_several:
+        duplicates.assign(call.disks, outlines, assignments, movable)
+        _estimate_disks(call.disks, outlines, assignments)
+    return WritePlan(assignments, shards)
+
+
+def _estimate_disks(disks: Disks, outlines: list[Outline], assignments: list[Assignment]) -> None:
+    for owner, ranks in disks.ranks.items():
+        size = len(outlines) * _BYTES_PER_RANK
+        for rank in ranks:
+            sizes = outlines[rank].sizes()
+            size += sum(sizes[name] + _BYTES_PER_TENSOR for name in assignments[rank].tensor_names)
+        assignments[owner].disk_size = size
 
 
 def _assign_shards(

@@ -2,7 +2,8 @@
 
 A save takes four rounds of messages, whatever the number of ranks. `plan_save` has the first two: they settle what is
 left out and who writes what. A background save then copies this rank's share, and leaves the other two, in
-`write_and_commit`, to a thread. Other tools write their files in between: see `tool_files`.
+`write_and_commit`, to a thread. Other tools write their files in between: see `tool_files`. Nodes with a disk
+each take a few more rounds: see `destination`.
 """
 
 import socket
@@ -11,8 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
+from ckptkit.engine.saving.destination import Destination, destination_of
 from ckptkit.engine.saving.extras import ExtraFiles
 from ckptkit.engine.saving.files import RankFiles, Written, build_manifest
 from ckptkit.engine.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
@@ -20,8 +23,8 @@ from ckptkit.engine.saving.plan import Assignment, WritePlan, divide, outline
 from ckptkit.engine.saving.replicas import Replicas
 from ckptkit.engine.saving.tool_files import ToolFiles
 from ckptkit.errors import abbreviate
-from ckptkit.ranks import Collective, message, visibility
-from ckptkit.run import commit, names, subfolders
+from ckptkit.ranks import Collective, message
+from ckptkit.run import subfolders
 from ckptkit.run.commit import Claim
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.frozen import LeftOut
@@ -114,8 +117,8 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
         # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
         # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
-        path, claim = _claim_directory(save, run, lambda size: writer.reserve(save.step, size, meter))
-        written = call.gather(files.write(run.storage, path, meter, tools))
+        destination = _claim_directory(save, files, writer, meter, lambda size: writer.reserve(save.step, size, meter))
+        path, claim, written = destination.path, destination.claim, destination.write(files)
         if tools is not None and call.is_leader:  # only rank 0 knows yet that all ranks are done with the folder
             tools.workspace.remove()
 
@@ -133,13 +136,15 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
                 save.replicas.rank_specific,
             )
             manifest = tools.recorded_in(manifest) if tools else manifest
-            visibility.await_files(call, run, path, manifest)
+            destination.await_files(manifest)
             extra_files, warnings = _write_extras(remarks.extras, run, path, meter)
             manifest = replace(manifest, info=remarks.info, extras=extra_files, left_out=save.left_out)
             checkpoint = writer.commit(claim, manifest, meter, is_pinned=remarks.is_pinned).checkpoint
             fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
             verdict = Verdict(fields, warnings + _warnings_about(manifest, written, writer))
-        agreed: Verdict = call.broadcast(verdict)
+        else:
+            destination.join_commit()
+        agreed: Verdict = destination.conclude(verdict)
     if tools is not None:
         tools.workspace.remove()
     created = datetime.fromisoformat(agreed.fields["created"])
@@ -149,12 +154,12 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
 def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
     """Raise what `write_and_commit` would raise before it wrote its first tensor, and leave nothing behind."""
     with writer.lock.turn:
-        RankFiles(save.captured, save.assignment, save.call.rank)
-        _, claim = _claim_directory(save, writer.run, lambda size: writer.reserve(save.step, size, meter))
-        save.call.gather(None)
+        files = RankFiles(save.captured, save.assignment, save.call.rank)
+        claim = _claim_directory(save, files, writer, meter, lambda size: writer.reserve(save.step, size, meter)).claim
+        save.call.agree()
         if claim is not None:
             claim.abandon()
-        save.call.broadcast(None)
+        save.call.agree()
 
 
 def _divide(call: Collective, step: int, captured: Captured) -> Save:
@@ -171,32 +176,29 @@ def _divide(call: Collective, step: int, captured: Captured) -> Save:
 
 def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:
     """The frozen tensors take the same rounds as a checkpoint, but never in the background, so nothing is staged."""
-    call, run, meter = save.call, writer.run, Meter(on_advance=save.call.progress)
+    call, meter = save.call, Meter(on_advance=save.call.progress)
     with writer.lock.turn:
         files = RankFiles(save.captured, save.assignment, call.rank)
-        path, claim = _claim_directory(save, run, lambda size: writer.reserve_shared_copy(name, size, meter))
-        written = call.gather(files.write(run.storage, path, meter))
-        if save.plan is not None and claim is not None:
+        reserve = partial(writer.reserve_shared_copy, name, meter=meter)
+        destination = _claim_directory(save, files, writer, meter, reserve)
+        written = destination.write(files)
+        if save.plan is not None and destination.claim is not None:
             manifest = build_manifest(save.step, {}, save.captured.weights_entry, save.plan.shards, written)
-            visibility.await_files(call, run, path, manifest)
-            claim.commit(dump(manifest))
+            destination.await_files(manifest)
+            destination.claim.commit(dump(manifest))
+        else:
+            destination.join_commit()
         call.broadcast(None)
 
 
-def _claim_directory(save: Save, run: Run, reserve: Callable[[int], Claim]) -> tuple[str, Claim | None]:
-    call, storage, tools, claim = save.call, run.storage, save.tools, None
+def _claim_directory(
+    save: Save, files: RankFiles, writer: RunWriter, meter: Meter, reserve: Callable[[int], Claim]
+) -> Destination:
+    destination = destination_of(save.call, writer, save.tools, meter)
+    destination.lend(files)
     save.replicas.compare()
-    if save.plan is not None:
-        claim = reserve(save.plan.size + (tools.room_needed if tools else 0))
-        call.on_failure(claim.abandon)
-        claim.take()
-        subfolders.note(storage, claim.path, tools.paths if tools else ())
-    path = storage.join(run.path, call.broadcast(claim and storage.split(claim.path)[1]))
-    visibility.await_sight(call, run, storage.join(path, names.MARKER))
-    if not call.is_leader:
-        own = [name for _, name, _ in tools.share.to_write] if tools else []
-        call.on_failure(lambda: commit.withdraw(storage, path, own))
-    return path, claim
+    destination.take(save.assignment.disk_size, reserve)
+    return destination
 
 
 def _write_extras(

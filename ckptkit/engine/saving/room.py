@@ -32,9 +32,10 @@ class Forecast:
     """The size of a state's saves, once its fresh optimizers have made their moments."""
 
     def __init__(self, save: Save, state: Mapping[str, Any]) -> None:
-        self._rank, self._world_size = save.call.rank, save.call.size
+        self._disk_ranks = save.call.disks.beside(save.call.rank)
+        self._position = self._disk_ranks.index(save.call.rank)
         self._ranks_on_host = save.assignment.ranks_on_host
-        self._size_on_disk = save.plan.size if save.plan else 0
+        self._size_on_disk = save.assignment.disk_size
         self._fresh = [leaf for _, leaf in leaves(state) if isinstance(leaf, Optimizer) and not _state_of(leaf)]
         self._own = self._replicated = 0
         for each in save.captured.tensors.values():
@@ -44,16 +45,16 @@ class Forecast:
                 self._replicated += each.tensor.nbytes
 
     def size_on_disk(self) -> int:
-        """The bytes that a checkpoint of this state will take. Only rank 0 knows them."""
+        """The bytes that a checkpoint of this state will take on this disk. Only its owner knows them."""
         own, replicated = self._growth()
-        return self._size_on_disk + own * self._world_size + replicated
+        return self._size_on_disk + own * len(self._disk_ranks) + replicated
 
     def size_to_stage(self) -> int:
         """The bytes that this rank will copy in a background save, rather too many than too few."""
         own, replicated = self._growth()
         replicated += self._replicated
-        share = max(plan.SMALLEST_SHARE, replicated // self._world_size)
-        has_a_share = self._rank * share < replicated
+        share = max(plan.SMALLEST_SHARE, replicated // len(self._disk_ranks))
+        has_a_share = self._position * share < replicated
         return self._own + own + has_a_share * min(replicated, share * 5 // 4)
 
     def memory_for_this_rank(self, free_memory: int | None) -> int | None:

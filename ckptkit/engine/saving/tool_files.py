@@ -14,6 +14,7 @@ from ckptkit.engine.saving import tool_output
 from ckptkit.engine.workspace import Workspace, open_workspace
 from ckptkit.errors import CheckpointError, UnsupportedStateError, abbreviate
 from ckptkit.ranks import Collective, message
+from ckptkit.ranks.disks import Disks
 from ckptkit.readers import nan_search
 from ckptkit.readers.scope import Scope
 from ckptkit.run import subfolders
@@ -150,7 +151,7 @@ def run_tools(
         tool_output.replace_links(workspace.folder_of(entry))
     call.agree()
     listings = call.gather(_list(workspace, entries) if workspace.speaks_for_host else {})
-    listing, shares = _divide(listings, is_one_disk=workspace.is_in_run)
+    listing, shares = _divide(listings, call.disks, is_in_run=workspace.is_in_run)
     return ToolFiles(
         workspace, entries, weights_entry if weights_entry in savers else None, call.scatter(shares), listing
     )
@@ -165,7 +166,13 @@ def expected_size(writer: RunWriter) -> int:
 def without_repeats(files: Iterable[FileRecord]) -> tuple[FileRecord, ...]:
     """Each file once. It raises if two ranks have reported other bytes under one name."""
     by_name: dict[str, FileRecord] = {}
-    if differing := sorted({file.name for file in files if by_name.setdefault(file.name, file) != file}):
+    differing = sorted({file.name for file in files if by_name.setdefault(file.name, file) != file})
+    if differing and by_name[differing[0]].entry is None:
+        raise UnsupportedStateError(
+            f"{abbreviate(differing, 3)} came out differently on two nodes, whose ranks should hold the same tensors. "
+            "A replica has drifted or is corrupt: restore the last checkpoint."
+        )
+    if differing:
         raise UnsupportedStateError(
             f"ranks with different disks wrote different bytes as {abbreviate(differing, 3)}, and a checkpoint has one "
             "file of each name: put the rank into the name, or write it on one rank only"
@@ -187,8 +194,8 @@ def _list(workspace: Workspace, entries: list[str]) -> _Listing:
     }
 
 
-def _divide(listings: list[_Listing], *, is_one_disk: bool) -> tuple[_Listing, list[ToolShare]]:
-    """Give each file to the least busy of the ranks that see it."""
+def _divide(listings: list[_Listing], disks: Disks, *, is_in_run: bool) -> tuple[_Listing, list[ToolShare]]:
+    """Give each file to the least busy of the ranks that see it, on each of the run's disks that has such a rank."""
     shares, loads = [ToolShare() for _ in listings], Counter[int]()
     holders: dict[tuple[str, str], dict[int, int]] = {}
     union: _Listing = {}
@@ -201,10 +208,12 @@ def _divide(listings: list[_Listing], *, is_one_disk: bool) -> tuple[_Listing, l
     if empty := [show((entry,)) for entry, found in union.items() if all(size is None for size in found.values())]:
         raise UnsupportedStateError(f"the save of {abbreviate(empty)} wrote no file into the folder that it was given")
     for (entry, path), sizes in holders.items():
-        chosen = min(sizes, key=loads.__getitem__)
-        loads[chosen] += sizes[chosen]
-        shares[chosen].to_write.append((entry, path, sizes[chosen]))
-        for rank in () if is_one_disk else sizes.keys() - {chosen}:
+        busiest_first = sorted(sizes, key=lambda rank: (loads[rank], rank), reverse=True)
+        chosen = {disks.owner_of[rank]: rank for rank in busiest_first}.values()
+        for rank in chosen:
+            loads[rank] += sizes[rank]
+            shares[rank].to_write.append((entry, path, sizes[rank]))
+        for rank in () if is_in_run else sizes.keys() - chosen:
             shares[rank].to_compare.append((entry, path, sizes[rank]))
     return union, shares
 
