@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from ckptkit.errors import CorruptCheckpointError, DamageError, abbreviate, warn
-from ckptkit.ranks import Collective, Ranks, disks, message, visibility
+from ckptkit.ranks import Collective, Ranks, message, visibility
+from ckptkit.ranks.disks import Disks
 from ckptkit.ranks.messages import as_bytes, as_text
 from ckptkit.ranks.node_team import NodeTeam
 from ckptkit.run import census, commit, copying, names, parts, selection
@@ -46,7 +47,7 @@ class Nodes:
         self.mirror = mirror
         self._places, self._ranks, self._writer = writer.places, ranks, weakref.ref(writer)
         self._enlist = enlist
-        self._disks: disks.Disks | None = None
+        self._disks: Disks | None = None
         self._is_ready_to_save = False
         self._census = Census()
         self._stubs = Listing({})
@@ -57,7 +58,7 @@ class Nodes:
         if call.size == 1:
             return
         if call.on_any_rank(self._disks is None or len(self._disks.owner_of) != call.size):
-            call.disks = disks.probe(call, self._places.home.run)
+            call.disks = visibility.find_disks(call, self._places.home.run)
             self.team = self._form_team(call) if call.disks.are_several else None
             self._disks = call.disks
         assert self._disks is not None

@@ -1,17 +1,22 @@
-"""Ranks and one directory: waiting until each sees the files that the others wrote."""
+"""Ranks and their directories: finding out who shares one, and waiting until each sees what the others wrote."""
 
+import errno
 import os
+import socket
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptkit.errors import CheckpointError, abbreviate
 from ckptkit.ranks.collective import Collective
-from ckptkit.ranks.disks import CANNOT_WRITE
+from ckptkit.ranks.disks import Disks
 from ckptkit.run import names, subfolders
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.storage import Entry
+from ckptkit.storage.base import read_bytes
+
+_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
 def eventually(call: Collective, condition: Callable[[], bool]) -> bool:
@@ -63,7 +68,7 @@ def probing(call: Collective, run: Run) -> Iterator[str | None]:
                 probe = names.PROBE_PREFIX + os.urandom(8).hex()
                 run.storage.create_exclusive(run.storage.join(run.path, probe), probe.encode())
             except OSError as error:  # a reader need not be able to write
-                if error.errno not in CANNOT_WRITE:
+                if error.errno not in _CANNOT_WRITE:
                     raise
                 probe = None
         yield probe
@@ -71,6 +76,36 @@ def probing(call: Collective, run: Run) -> Iterator[str | None]:
         if probe:
             with suppress(OSError):
                 run.storage.remove(run.storage.join(run.path, probe))
+
+
+def find_disks(call: Collective, run: Run) -> Disks:
+    """Have every rank try to create one file in its directory. Those that then read the same token share a disk.
+
+    A network file system settles an exclusive creation on its server, so no rank has to wait for a file to appear.
+    """
+    call.gather(None)
+    storage, name = run.storage, call.broadcast(names.PROBE_PREFIX + os.urandom(8).hex())
+    path, token, is_maker = storage.join(run.path, name), b"", True
+    try:
+        try:
+            storage.make_dir(run.path)
+            storage.create_exclusive(path, os.urandom(16).hex().encode())
+        except FileExistsError:
+            is_maker = False
+        except OSError as error:
+            if error.errno not in _CANNOT_WRITE:
+                raise
+        call.agree()
+        with suppress(FileNotFoundError), storage.open(path) as reader:
+            token = read_bytes(reader, 0, 32)
+        # A disk that is full or read-only can still be restored from.
+        tokens = call.gather(token.decode() or f"{socket.gethostname()}:{storage.identity(run.path)}")
+        owners: dict[str, int] = {}
+        return Disks(call.broadcast([owners.setdefault(each, rank) for rank, each in enumerate(tokens)]))
+    finally:
+        if is_maker:
+            with suppress(OSError):
+                storage.remove(path)
 
 
 def not_shared(call: Collective, run: Run, place: str = "directory") -> str:

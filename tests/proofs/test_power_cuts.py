@@ -20,6 +20,7 @@ AFTER_A_KILL = "a new writer after one that was killed"
 OUT_OF_REACH = [
     ("ckptkit/engine/saving/files.py", "sync_dir"),
     ("ckptkit/ranks/copy_team.py", "sync_dir"),
+    ("ckptkit/ranks/node_team.py", "sync_dir"),
     ("ckptkit/dropin.py", "system.fsync"),
     ("ckptkit/integrations/transformers.py", "sync_dir"),
 ]

@@ -7,19 +7,17 @@ lends those, so that a checkpoint has the same files on any number of disks.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ckptkit.engine.saving.assignment import Assignment, Outline
 from ckptkit.ranks import message
 from ckptkit.ranks.disks import Disks
 from ckptkit.ranks.messages import as_bytes, as_text, dump
 from ckptkit.run.formats.shards import Box
 from ckptkit.state.devices.memory import DTYPE_NAMES, DTYPES, bytes_of
-
-if TYPE_CHECKING:
-    from ckptkit.engine.saving.plan import Assignment, Outline
 
 SMALL = 4 << 20
 """So many bytes of one rank's may travel to the other disks through the job's Store."""
@@ -52,7 +50,7 @@ def borrowed(dtype: str, shape: list[int], text: str) -> Tensor:
     return tensor
 
 
-def assign(disks: Disks, outlines: "list[Outline]", assignments: "list[Assignment]", everywhere: set[str]) -> None:
+def assign(disks: Disks, outlines: list[Outline], assignments: list[Assignment], everywhere: set[str]) -> None:
     """Have each file written again on every other disk that has a rank with all but a few bytes of it.
 
     everywhere: the tensors that all ranks have alike.
@@ -88,7 +86,7 @@ def assign(disks: Disks, outlines: "list[Outline]", assignments: "list[Assignmen
                 assignment.lends[bundle] = lacking
 
 
-def _held_whole(outline: "Outline") -> Iterator[str]:
+def _held_whole(outline: Outline) -> Iterator[str]:
     for _, _, shape, box, members in outline.shards:
         if box and Box(*map(tuple, box)) == Box.whole(shape):
             yield from members

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptkit.engine.saving.assignment import Assignment
 from ckptkit.engine.saving.duplicates import OWN_FILES, Loan, borrowed, lent
 from ckptkit.engine.saving.overflow import optimizer_tensors, record_infinities
-from ckptkit.engine.saving.plan import Assignment, role_of
+from ckptkit.engine.saving.plan import role_of
 from ckptkit.engine.saving.tool_files import ToolFiles, without_repeats
 from ckptkit.engine.tensors.write import TensorFile
 from ckptkit.errors import FormatError, UnsupportedStateError

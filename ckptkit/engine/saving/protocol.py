@@ -15,11 +15,12 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from ckptkit.engine.saving.assignment import Assignment
 from ckptkit.engine.saving.destination import Destination, destination_of
 from ckptkit.engine.saving.extras import ExtraFiles
 from ckptkit.engine.saving.files import RankFiles, Written, build_manifest
 from ckptkit.engine.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
-from ckptkit.engine.saving.plan import Assignment, WritePlan, divide, outline
+from ckptkit.engine.saving.plan import WritePlan, divide, outline
 from ckptkit.engine.saving.replicas import Replicas
 from ckptkit.engine.saving.tool_files import ToolFiles
 from ckptkit.errors import abbreviate
