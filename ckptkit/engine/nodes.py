@@ -179,7 +179,7 @@ class Nodes:
         else:
             slot = Slot(parsed.lineage.round if parsed.lineage else 0, parsed.step)
             while slot in taken:  # by another line of the run
-                slot = Slot(slot.round + 1, slot.step)
+                slot = slot.alternative
             path = run.path_of(slot)
         storage.make_dir(path)
         parts.write_note(storage, path, parsed, (), self.mirror.run.path)

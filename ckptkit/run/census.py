@@ -11,7 +11,7 @@ from ckptkit.run.formats.manifest import Manifest
 from ckptkit.run.inventory import Index
 from ckptkit.run.names import Slot
 from ckptkit.run.place import Place
-from ckptkit.run.records import Committed, Record, inspect
+from ckptkit.run.records import Committed, Record, Status, inspect
 
 
 class Held(NamedTuple):
@@ -33,11 +33,13 @@ class DiskReport:
     folders: dict[str, Held]
     """By the manifest's checksum: the checkpoints, and the shared copies of frozen tensors."""
     taken: list[Slot]
-    unfinished: list[Slot]
+    """The slots in which something was committed."""
+    unfinished: list[int]
+    """The steps of the saves and deletions that were cut short."""
 
     def __post_init__(self) -> None:  # tuples arrive from another rank as lists
         self.folders = {checksum: Held(*each) for checksum, each in self.folders.items()}
-        self.taken, self.unfinished = ([Slot(*each) for each in slots] for slots in (self.taken, self.unfinished))
+        self.taken = [Slot(*each) for each in self.taken]
 
 
 @dataclass
@@ -77,7 +79,8 @@ def report_on(home: Place, path: str, committed: Mapping[str, Committed]) -> Dis
         )
         for checksum, record in committed.items()
     }
-    return DiskReport(path, home.notes.has_committed, folders, taken, sorted(records.keys() - taken))
+    unfinished = [slot.step for slot, each in records.items() if each.status is Status.INCOMPLETE]
+    return DiskReport(path, home.notes.has_committed, folders, taken, unfinished)
 
 
 def intact_files(record: Committed) -> set[str]:
@@ -94,7 +97,7 @@ def take(reports: Sequence[DiskReport], manifests: Mapping[str, Manifest], mirro
         united.notes.extend(set(held.notes).difference(united.notes))
     whole = {key for key, held in together.items() if _is_whole(manifests[key], held, mirror.by_id.get(key[:16]))}
     checkpoints = {key for key, held in together.items() if not COPY_NAME.fullmatch(held.name)}
-    unfinished = {slot for report in reports for slot in report.unfinished}
+    unfinished = {step for report in reports for step in report.unfinished}
     # A disk's first acknowledged save sets `has_committed`, and a save is acknowledged only once every disk has it.
     acknowledged = whole | {key for report in reports if report.has_committed for key in report.folders}
     ours = _runs_of_this_job(reports, {key: manifests[key] for key in checkpoints & acknowledged}, mirror, mirror_path)
@@ -109,7 +112,7 @@ def take(reports: Sequence[DiskReport], manifests: Mapping[str, Manifest], mirro
         census.aside[key[:16]] = key not in acknowledged
         if key in acknowledged and not is_ours:
             census.foreign += [each.path for each in reports if key in each.folders and each.path not in census.foreign]
-        elif key in acknowledged and Slot(lineage.round if lineage else 0, manifests[key].step) not in unfinished:
+        elif key in acknowledged and manifests[key].step not in unfinished:
             census.lost.append(manifests[key])
     return census
 

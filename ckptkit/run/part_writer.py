@@ -59,6 +59,7 @@ class PartWriter(RunWriter):
             if is_good_record(record):
                 self.home.anchor = record
             inventory.look_at(record.slot)
+            inventory.refresh()  # under Trainer's names, another save of the step may have made way
             self.home.tidy(below=record.slot)
         self.follow(kept, meter)
 

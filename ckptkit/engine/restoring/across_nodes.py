@@ -19,6 +19,7 @@ from ckptkit.run.order import Order
 from ckptkit.run.place import warning_on_failure
 from ckptkit.run.places import Places
 from ckptkit.run.records import Committed, Status, VanishedError, read_manifest
+from ckptkit.run.subfolders import path_in
 from ckptkit.storage import Entry
 from ckptkit.storage.progress import Meter
 
@@ -92,7 +93,7 @@ class NodeAttempts(Attempts):
             return super()._offer(candidate)
         record, mirror = candidate.record, self._nodes.mirror
         mirrored = mirror.inventory.index.by_id.get(record.id)
-        copies = [each and each.storage.split(each.path)[1] for each in (record, mirrored)]
+        copies = [each and (each.slot or each.own_slot).name for each in (record, mirrored)]
         warnings = ([] if self._wanted.is_named else self._nodes.warnings_for(record)) + candidate.warnings
         is_thinned = names.THINNED_NOTE in record.entries
         return Offer(copies, record.manifest.checksum, is_thinned, warnings, candidate.is_before_nan)
@@ -104,7 +105,7 @@ class NodeAttempts(Attempts):
         notes = {names.THINNED_NOTE: Entry(0)} if offer.is_thinned else {}
         own, twin = self._places.home.run.find(name, offer.checksum), None
         if name_in_mirror is not None:
-            path = mirror.storage.join(mirror.path, name_in_mirror)
+            path = path_in(mirror.storage, mirror.path, name_in_mirror)
             manifest = own.manifest if own else read_manifest(mirror.storage, path)
             twin = Committed(
                 mirror.storage, path, names.parse_slot(name_in_mirror), Status.COMMITTED, notes, manifest=manifest

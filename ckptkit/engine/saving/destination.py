@@ -110,8 +110,8 @@ class NodeDestination(Destination):
 
     def conclude(self, verdict: Any) -> Any:
         verdict, kept = self._call.broadcast([verdict, self._call.is_leader and Kept.at(self._writer.home)])
-        if self._part_writer is not None:
-            self._part_writer.acknowledge(self.path, Kept(*kept), self._meter)
+        if self._part_writer is not None and self.claim is not None:
+            self._part_writer.acknowledge(self.claim.path, Kept(*kept), self._meter)
         return verdict
 
     def _take_on_other_disks(self, size: int) -> None:

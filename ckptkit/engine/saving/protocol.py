@@ -30,6 +30,8 @@ from ckptkit.run.commit import Claim
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.frozen import LeftOut
 from ckptkit.run.formats.manifest import EXTRAS, FileRecord, Manifest, dump
+from ckptkit.run.formats.tool_paths import TRAINER
+from ckptkit.run.names import Naming
 from ckptkit.run.records import Checkpoint
 from ckptkit.run.writer import RunWriter
 from ckptkit.state.capture import Captured
@@ -51,6 +53,10 @@ class Save:
     """Only rank 0 has it."""
     tools: ToolFiles | None = None
     """What other tools have written for it."""
+
+    @property
+    def naming(self) -> Naming:
+        return Naming.TRAINER if TRAINER in self.captured.tool_entries else Naming.OWN
 
 
 @dataclass(frozen=True)
@@ -115,10 +121,13 @@ def plan_save(
 def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Meter) -> Saved:
     call, captured, run, tools = save.call, save.captured, writer.run, save.tools
     with writer.lock.turn, writer.freeing_room_if_full():
+        if tools is not None:
+            tools.finish(call, meter)
         # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
         # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
-        destination = _claim_directory(save, files, writer, meter, lambda size: writer.reserve(save.step, size, meter))
+        reserve = partial(writer.reserve, save.step, meter=meter, naming=save.naming)
+        destination = _claim_directory(save, files, writer, meter, reserve)
         path, claim, written = destination.path, destination.claim, destination.write(files)
         if tools is not None and call.is_leader:  # only rank 0 knows yet that all ranks are done with the folder
             tools.workspace.remove()
@@ -141,14 +150,15 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
             extra_files, warnings = _write_extras(remarks.extras, run, path, meter)
             manifest = replace(manifest, info=remarks.info, extras=extra_files, left_out=save.left_out)
             checkpoint = writer.commit(claim, manifest, meter, is_pinned=remarks.is_pinned).checkpoint
-            fields = {**vars(checkpoint), "created": checkpoint.created.isoformat()}
+            name = run.storage.split(checkpoint.path)[1]
+            fields = {**vars(checkpoint), "path": name, "created": checkpoint.created.isoformat()}
             verdict = Verdict(fields, warnings + _warnings_about(manifest, written, writer))
         else:
             destination.join_commit()
         agreed: Verdict = destination.conclude(verdict)
     if tools is not None:
         tools.workspace.remove()
-    created = datetime.fromisoformat(agreed.fields["created"])
+    created, path = datetime.fromisoformat(agreed.fields["created"]), run.storage.join(run.path, agreed.fields["path"])
     return Saved(Checkpoint(**{**agreed.fields, "path": path, "created": created}), agreed.warnings)
 
 
@@ -156,7 +166,8 @@ def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
     """Raise what `write_and_commit` would raise before it wrote its first tensor, and leave nothing behind."""
     with writer.lock.turn:
         files = RankFiles(save.captured, save.assignment, save.call.rank)
-        claim = _claim_directory(save, files, writer, meter, lambda size: writer.reserve(save.step, size, meter)).claim
+        reserve = partial(writer.reserve, save.step, meter=meter, naming=save.naming)
+        claim = _claim_directory(save, files, writer, meter, reserve).claim
         save.call.agree()
         if claim is not None:
             claim.abandon()
