@@ -1,4 +1,4 @@
-"""Two real FSDP2 ranks beside DCP, and the coordination of up to 1,024 simulated ones."""
+"""Two real FSDP2 ranks beside DCP, and the coordination of up to 16,384 simulated ones."""
 
 import gc
 import itertools
@@ -30,8 +30,10 @@ from benchmarks.harness import (
     touch_free_memory,
 )
 from ckptkit import CheckpointManager
+from ckptkit.engine.collector import collector_paused
+from ckptkit.engine.saving.assignment import Outline
 from ckptkit.engine.saving.files import Written, build_manifest
-from ckptkit.engine.saving.plan import Outline, divide
+from ckptkit.engine.saving.protocol import agree_on_plan
 from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.run import names
@@ -40,7 +42,9 @@ from ckptkit.state.capture import Captured
 from ckptkit.storage import system
 
 RANKS = 2
-SIMULATED = (64, 256, 1024)
+SIMULATED, MOST_SIMULATED = (64, 256, 1024), 16_384
+MOST_MAILBOXES = 1024
+"""Beyond so many ranks, they take turns on the connections, since one process may not open more."""
 
 
 def _sharded_state(*, trained: bool) -> dict[str, Any]:
@@ -154,38 +158,41 @@ def _written(rank: int) -> Written:
     return Written([*map(tuple, files), (names.state_tree(rank), "state", 9000, ["0" * 16], rank)])
 
 
-def _simulate(size: int) -> tuple[float, int]:
+def _simulate(size: int) -> tuple[float, float, int]:
     """A save's four rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
 
+    It gives the seconds in all, the processor seconds of rank 0, and the bytes of the manifest.
     One thread plays all ranks but the first, in turn: a thousand threads would mostly fight over the GIL.
     """
     system.allow_many_open_files()
     server, shapes = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), _shapes()
     server.set("ckptkit/ready", "")
     members = list(range(size))
-    mailboxes = [Mailbox(server, 600) for _ in members]
+    mailboxes = [Mailbox(server, 600) for _ in range(min(size, MOST_MAILBOXES))]
     for mailbox in mailboxes:  # connect, as a manager's earlier calls have
         assert mailbox.has("ready") and mailbox.wait(["ready"], 60)
+    mailboxes += itertools.islice(itertools.cycle(mailboxes[1:]), size - len(mailboxes))
     outlines, written = [_outline(rank, size, shapes) for rank in members], list(map(_written, members))
     calls = [open_collective(mailboxes[rank], "save", rank, members, 600) for rank in members]
 
-    def lead() -> int:
-        with calls[0] as call:
+    def lead() -> tuple[float, int]:
+        started = time.thread_time()
+        with collector_paused(), calls[0] as call:
             call.agree()
-            plan = divide(call, Captured(weights_entry="model"), call.gather(outlines[0]))
-            call.scatter(plan.assignments)
+            plan = agree_on_plan(call, Captured(weights_entry="model"), outlines[0])[1]
+            assert plan is not None
             call.agree()
             data = manifest.dump(build_manifest(1, {}, "model", plan.shards, call.gather(written[0])))
             assert manifest.parse(data).world_size == size
             call.broadcast("committed")
-        return len(data)
+        return time.thread_time() - started, len(data)
 
     def follow() -> None:
         for call in calls[1:]:
             call.gather(None)
         for call in calls[1:]:
             call.broadcast(None)
-            call.gather(outlines[call.rank])
+            call.gather(["host", outlines[call.rank].pack()])
         for call in calls[1:]:
             assert call.scatter([]).own
             call.gather(None)
@@ -201,19 +208,24 @@ def _simulate(size: int) -> tuple[float, int]:
         started = time.perf_counter()
         leader, followers = pool.submit(lead), pool.submit(follow)
         followers.result()
-        manifest_size = leader.result()
-        return time.perf_counter() - started, manifest_size
+        own_seconds, manifest_size = leader.result()
+        return time.perf_counter() - started, own_seconds, manifest_size
 
 
 def coordination(results: Results, root: Path) -> None:
-    manifest_sizes = {}
+    manifest_sizes, of_rank_0 = {}, dict[str, list[float]]()
 
     def simulate(size: int) -> float:
-        seconds, manifest_sizes[size] = in_new_process(_simulate, size)
+        seconds, own_seconds, manifest_sizes[size] = in_new_process(_simulate, size)
+        of_rank_0.setdefault(f"{size} ranks", []).append(own_seconds)
         return seconds
 
     contestants: dict[str, Callable[[], float]] = {f"{size} ranks": partial(simulate, size) for size in SIMULATED}
     times = results.race("Coordination of a save", contestants)
+    results.target("seconds at 1024 ranks, summed", times["1024 ranks"], at_most=3)
+    simulate(MOST_SIMULATED)
+    own_times = results.report("Rank 0's processor time in that", of_rank_0)
+    results.target("rank 0's seconds at 1024 ranks", own_times["1024 ranks"], at_most=0.5)
     print("  manifest bytes:", manifest_sizes)
     for fewer, more in itertools.pairwise(SIMULATED):
         growth = more / fewer

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import signal
 import threading
 import time
 
@@ -28,7 +29,9 @@ from tests.nodes import (
     values,
     watching,
 )
+from tests import s3_server
 from tests.ranks import on_ranks
+from tests.test_ranks import torchrun
 
 LOST = "step 4, 3 had not reached the mirror.*using step 2 instead"
 SURVIVE_ALONE = ("ddp", "hsdp", "trainable-ddp")
@@ -308,3 +311,60 @@ def clashing_files(rank, root):
 
 def test_a_tools_file_with_other_bytes_on_each_node_fails_the_save(tmp_path):
     on_ranks(2, clashing_files, tmp_path)
+
+
+def notice_on_one_node(rank, root):
+    _, unbroken = Cluster(root / "unbroken", "fsdp2").train("ab", 6)
+    cluster, state = Cluster(root / "stopped", "fsdp2"), new_state("fsdp2")
+    with pytest.raises(ckptkit.Preempted):
+        for step in cluster.manager("ab").steps(state, 6, every=100):
+            train_step(state)
+            if (rank, step) == (1, 2):
+                signal.raise_signal(signal.SIGTERM)
+    assert steps_in(cluster.mirror) == [step] == [3]
+    assert cluster.train("cd", 6, seed=1) == (3, unbroken)
+
+
+@pytest.mark.slow
+def test_a_notice_on_one_node_saves_on_all_and_waits_for_the_mirror(tmp_path):
+    on_ranks(2, notice_on_one_node, tmp_path)
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_job_whose_node_dies_and_the_last_save_is_uploaded_at_the_exit(tmp_path):
+    output = torchrun("--max-restarts=1", "-m", "tests.elastic_nodes_job", tmp_path)
+    assert "attempt 1 resumes after step 2" in output and "same as uninterrupted" in output
+    assert ckptkit.verify(tmp_path / "mirror").resume_from.step == 5
+
+
+@pytest.mark.examples
+def test_the_example_goes_on_from_the_mirror_on_new_nodes(tmp_path):
+    assert "step 100" in torchrun("examples/nodes.py", tmp_path / "node-{rank}", tmp_path / "mirror")
+    assert ckptkit.verify(tmp_path / "mirror").resume_from.step == 100
+    assert "loss" not in torchrun("examples/nodes.py", tmp_path / "new-{rank}", tmp_path / "mirror")
+
+
+def with_a_bucket(rank, root, kind, url, options):
+    _, unbroken = Cluster(root / "unbroken", kind).train("ab", 9)
+    cluster, state = Cluster(root / "job", kind, mirror=url, storage_options=options), new_state(kind, 1)
+    cluster.train("ab", 2)
+    manager = cluster.manager("ab", timeout=10, keep=Last(1))
+    with expecting("mirror .* is failing"), pytest.raises(OSError), manager:
+        for step in manager.steps(to_save(kind, state), 7, every=1):
+            (root / "outage").touch()
+            train_step(state)
+    with together() as is_first:
+        assert step == 7 and steps_in(cluster.directory("ab"))[-1] == 7 and len(steps_in(cluster.directory("ab"))) <= 3
+        if is_first:
+            (root / "outage").unlink()
+    assert cluster.train("ba", 8, seed=2)[0] == 7
+    assert cluster.train("cb", 9, seed=3) == (8, unbroken)
+    assert cluster.train("de", 9, seed=4) == (9, unbroken)
+
+
+@pytest.mark.s3
+@pytest.mark.parametrize("kind", ["fsdp2", "files"])
+def test_a_bucket_that_was_down_catches_up_and_serves_other_nodes(tmp_path, bucket, proxy, kind):
+    proxy.fault = lambda request: "503" if (tmp_path / "outage").exists() else None
+    on_ranks(2, with_a_bucket, tmp_path, kind, bucket / "run", s3_server.options(proxy.port))
+    assert bucket.verify().ok and bucket.verify().resume_from.step == 9

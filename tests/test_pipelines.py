@@ -1,5 +1,7 @@
 """Ranks that hold different layers or experts."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch import nn
 
 import ckptkit
 from ckptkit import CheckpointManager, StateMismatchError, UnsupportedStateError
+from tests.nodes import Cluster, expecting, files_in, listed_files, watching
 from tests.ranks import on_ranks
 from tests.support import assert_same
 
@@ -102,3 +105,57 @@ def differing(rank, run):
 def test_a_first_save_compares_in_full_and_buffers_make_no_entry_per_rank(run):
     assert on_ranks(2, differing, run) == [[1, 1], [2, 2]]
     assert ckptkit.load_weights(run)["1.running_mean"].tolist() == [1, 1]
+
+
+def wide_stage(number, seed, *, is_trained):
+    """It is too large to pass through the Store."""
+    layers = Layers({f"layer{number}": torch.manual_seed(seed) and nn.Linear(1100, 1100)})
+    state = {"model": layers, "optimizer": torch.optim.AdamW(layers.parameters())}
+    if is_trained:
+        layers(torch.ones(1100)).sum().backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+    return state
+
+
+def copies_of_a_stage(folder):
+    sizes = (file["size"] for name, file in listed_files(folder).items() if name in files_in(folder))
+    return round(sum(sizes) / (3 * 4 * 1100**2), 1)
+
+
+def stages_with_replicas(rank, root):
+    state = wide_stage(rank // 2, 1 + rank // 2, is_trained=True)
+    assert copies_of_a_stage(CheckpointManager(root / "shared").save(1, state).path) == 2
+    CheckpointManager(root / "shared").restore(restored := wide_stage(1 - rank % 2, 9, is_trained=False))
+    assert_same(by_name(restored), by_name(wide_stage(1 - rank % 2, 2 - rank % 2, is_trained=True)))
+
+    experts = wide_stage(rank // 2, max(rank, 1), is_trained=True)  # ranks 2 and 3 only have the names in common
+    assert copies_of_a_stage(CheckpointManager(root / "experts").save(1, experts).path) > 2
+    CheckpointManager(root / "experts").restore(restored := wide_stage(rank // 2, 9, is_trained=False))
+    assert_same(by_name(restored), by_name(experts))
+
+    for nodes, stages_on_a_disk in (("aabb", 1), ("abab", 2)):
+        cluster, opened = Cluster(root / nodes, "pipeline"), []
+        with cluster.manager(nodes) as manager:
+            assert copies_of_a_stage(manager.save(1, state).path) == stages_on_a_disk
+        dist.barrier()
+        assert copies_of_a_stage(cluster.mirror / "step-00000001") == 2
+        for order in (nodes, nodes[::-1]):
+            with watching("open", opened.append), cluster.manager(order) as manager, expecting():
+                manager.restore(restored := wide_stage(rank // 2, 9, is_trained=False))
+            assert_same(by_name(restored), by_name(state))
+            read = [
+                path for path in map(Path, opened) if cluster.mirror in path.parents and path.suffix == ".safetensors"
+            ]
+            assert bool(read) == (order == "bbaa")
+    return by_name(state)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings(RESIZED)
+def test_a_stage_is_written_once_for_each_disk_that_needs_it(tmp_path):
+    first, _, second, _ = on_ranks(4, stages_with_replicas, tmp_path)
+    for run in ("shared", "aabb/mirror", "abab/b"):
+        assert_same(
+            dict(ckptkit.load_weights(tmp_path / run)), {name: each[0] for name, each in (first | second).items()}
+        )

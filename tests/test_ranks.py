@@ -167,7 +167,9 @@ def use_separate_disks(rank, root):
 
 def test_nodes_that_do_not_share_the_directory_hear_of_it_at_their_first_call(tmp_path):
     first, second = on_ranks(2, use_separate_disks, tmp_path)
-    assert first == second and all("rank 1: cannot see" in error and "share" in error for error in first)
+    assert first == second and all(
+        "rank 1: cannot see" in error and "shared=False" in error and "bucket" in error for error in first
+    )
     assert step_dirs(tmp_path / "node-0") == []
 
 

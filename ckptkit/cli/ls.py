@@ -2,7 +2,7 @@
 
 import shlex
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, TypeGuard
 
 import click
 
@@ -49,6 +49,9 @@ def ls(run: str, best: list[str], as_json: bool, storage_options: dict[str, Any]
         return
     rows = [(*_columns(each), ", ".join(marks[each.path])) for each in records]
     common.print_table([("STEP", "AGE", "SIZE", "KIND", "METRICS", "MARKS"), *rows], status_column=5, right=(0, 1, 2))
+    for mirror in dict.fromkeys(each.part.mirror for each in records if _is_part(each)):
+        listing = shlex.join(["ckptkit", "ls", mirror])
+        common.say(f"A part is what one node holds of a checkpoint. The mirror has whole ones. See: {listing}")
     for mark, each in outside:
         listing = shlex.join(["ckptkit", "ls", each.place])
         common.say(f"The run's {mark} is step {each.step}, which lies in {elsewhere.describe(each)}. See: {listing}")
@@ -88,12 +91,17 @@ def _step_of(record: Record) -> int | None:
     return record.slot.step if record.slot else record.manifest.step if isinstance(record, Committed) else None
 
 
+def _is_part(record: Record) -> TypeGuard[Committed]:
+    return isinstance(record, Committed) and any(file.name in record.part.absent for file in record.files)
+
+
 def _own_marks(record: Record) -> list[str]:
     if record.status in (Status.INCOMPLETE, Status.UNREADABLE):
         return [record.status.value]
     checkpoint = record.checkpoint if isinstance(record, Committed) else None
     marks = {
         "damaged": not is_usable(record),
+        "part": _is_part(record),
         "NaN": checkpoint and checkpoint.has_nan,
         "pinned": checkpoint and checkpoint.pinned,
     }

@@ -10,6 +10,7 @@ import click
 from ckptkit.cli import common
 from ckptkit.cli.common import EXIT_DAMAGED, EXIT_FAILED, json_option, say, storage_option
 from ckptkit.readers.backup_fallback import ADVICE
+from ckptkit.readers.own_checks import PART
 from ckptkit.readers.report import VerifyReport
 from ckptkit.readers.scope import Scope
 from ckptkit.readers.tools.items import Item
@@ -78,7 +79,9 @@ def _print(report: VerifyReport, given_as: str | None) -> None:
 
     common.print_table([(name_of(item), item.status, _details(item)) for item in report.items], status_column=1)
     for chosen in report.newest_good:
-        if chosen.checkpoint and chosen.path == report.path:
+        if chosen.note.startswith(PART):
+            say(f"This is {PART} of step {chosen.step}. A resume also needs the other nodes' parts, or the mirror.")
+        elif chosen.checkpoint and chosen.path == report.path:
             say(f"A run can resume from step {chosen.step}.")
         elif chosen.checkpoint and parse_slot(os.path.basename(chosen.path)):
             nan = ", which has NaN" if chosen.checkpoint.has_nan else ""

@@ -6,12 +6,13 @@ dead after one timeout.
 
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
+
+from zlib_ng import zlib_ng
 
 from ckptkit.errors import CheckpointError
 from ckptkit.ranks.messages import dump, parse
@@ -65,7 +66,7 @@ class Mailbox:
                 data = b"".join([first[_COUNT_BYTES:], *map(self._client.get, rest)])
                 for part in rest:  # only one rank ever reads a long message
                     self._client.delete_key(part)
-                messages.append(parse(zlib.decompress(data)))
+                messages.append(parse(zlib_ng.decompress(data)))
         return messages
 
     def has(self, key: str) -> bool:
@@ -150,6 +151,6 @@ def _key(key: str, part: int = 0) -> str:
 
 
 def _pack(message: Any) -> list[bytes]:
-    data = zlib.compress(dump(message), 1)
+    data = zlib_ng.compress(dump(message), 1)
     parts = [data[start : start + _MAX_REQUEST] for start in range(0, len(data), _MAX_REQUEST)]
     return [len(parts).to_bytes(_COUNT_BYTES, "little") + parts[0], *parts[1:]]

@@ -17,11 +17,11 @@ def message(kind: type[T]) -> type[T]:
 
 
 def dump(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), default=_as_object).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def parse(data: bytes) -> Any:
-    return json.loads(data, object_hook=_from_object)
+    return _DECODER.decode(data.decode())
 
 
 def as_text(data: bytes) -> str:
@@ -41,3 +41,7 @@ def _as_object(value: Any) -> dict[str, Any]:
 
 def _from_object(fields: dict[str, Any]) -> Any:
     return _kinds[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_as_object)
+_DECODER = json.JSONDecoder(object_hook=_from_object)

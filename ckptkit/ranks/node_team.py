@@ -28,6 +28,7 @@ from ckptkit.storage import Storage
 from ckptkit.storage.progress import Meter
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
+_SECONDS_TO_BE_HEARD = 3.0
 _LONGEST_SILENCE = 30.0
 """A thread shows each owner's life whatever its upload does, so this need not outlast an outage of the mirror."""
 
@@ -85,7 +86,9 @@ class NodeTeam:
         self.rank, self.wakes = call.rank, 0
         self._mailbox, self._nonce, self._members, self._owners = mailbox, nonce, call.members, list(call.disks.ranks)
         self._silence, (self._home, self._mirror), self._is_dropped = min(timeout, _LONGEST_SILENCE), runs, is_dropped
-        self._rested, self._failure = 0, None
+        self._rested = 0
+        """The wakes whose checkpoints the mirror is known to have."""
+        self._failure: Failure | None = None
         self._asked, self._asking = Counter[int](), threading.Lock()
         self._silent: dict[int, int] = {}
         """For each owner that was given up, its count of beats at that time."""
@@ -110,39 +113,32 @@ class NodeTeam:
     def rest(self, wakes: int, failure: BaseException | None = None) -> None:
         """For rank 0: tell the others how a pass over the mirror has ended. After a failure it will try again."""
         with self._changing, suppress(StoreLostError):
-            self._failure = failure and failures.describe(failure)  # type: ignore[assignment]
+            self._failure = None if failure is None else failures.describe(failure)
             self._rested = self._rested if failure else max(wakes, self._rested)
             self._mailbox.put({self._key("rested", 0): [self._rested, self._failure]})
 
     def await_mirror(self, meter: Meter, *, until_closed: bool) -> None:
-        """For any other rank: wait until the mirror has all saves so far, and raise if rank 0 ends without that.
+        """For any other owner: wait until the mirror has all saves so far, and raise if rank 0 ends without that.
 
         until_closed: also wait for rank 0 to close, since its last look may find more to copy.
         """
-        watch, rested, failure = _Watch(self._silence), 0, None
+        if self.rank not in self._owners or self._stopping.is_set():
+            return
+        watch = _Watch(self._silence)
         with suppress(StoreLostError):
-            while self._listener is not None:
-                has_left = self._mailbox.has(self._key("gone", 0)) or watch.is_still(self._beats(0))
-                rested, failure = self._last_pass()
-                if has_left or (rested >= self.wakes and not until_closed):
+            while not (self._hear_from_rank_0() or watch.is_still(self._beats(0))):
+                if self._rested >= self.wakes and not until_closed:
                     break
                 meter.follow(self._meter)
                 time.sleep(10 * _SHORTEST_PAUSE)
-        if self._listener is not None and rested < self.wakes:
+        if self._rested < self.wakes:
             left = Failure(f"ended before the mirror {self._mirror.path} had the newest checkpoint")
-            raise failures.as_error(failures.combine({self._members[0]: Failure(*failure) if failure else left}))
+            raise failures.as_error(failures.combine({self._members[0]: self._failure or left}))
 
     def close(self) -> None:
-        """Stop listening. Rank 0 may host the Store, so it gives the others a moment to hear how it ended."""
         self._stopping.set()
-        if (listener := self._listener) is None:
-            return
-        listener.join()
-        deadline = time.monotonic() + (3.0 if self.rank == 0 else 0.0)
-        with suppress(StoreLostError):
-            for owner in self._owners[1:]:
-                while time.monotonic() < deadline and not self._mailbox.has(self._key("gone", owner)):
-                    time.sleep(_SHORTEST_PAUSE)
+        if (listener := self._listener) is not None:
+            listener.join()
 
     def copy(self, source: Committed, files: list[FileRecord], storage: Storage, directory: str, meter: Meter) -> None:
         """For rank 0: `copy_files`, from whichever disks have them. A file that one has damaged comes from another."""
@@ -216,7 +212,10 @@ class NodeTeam:
     def _listen(self, keep_alive: object) -> None:
         worker, pause = None, _SHORTEST_PAUSE
         with suppress(StoreLostError):
-            while not self._stopping.wait(pause) and not (self._is_dropped() and self._is_work_over()):
+            while not self._stopping.wait(pause):
+                has_ended = bool(self.rank) and self._hear_from_rank_0()
+                if self._is_dropped() and (has_ended or self._rested >= self.wakes):
+                    break
                 self._mailbox.add(self._key("beats", self.rank), 1)
                 pause = min(1.2 * pause, _LONGEST_PAUSE, self._silence / 8)
                 number = self._asked[self.rank] + 1
@@ -224,9 +223,18 @@ class NodeTeam:
                     self._asked[self.rank], pause = number, _SHORTEST_PAUSE
                     worker = threading.Thread(target=self._answer, args=(number,), name="ckptkit-mirror", daemon=True)
                     worker.start()
-        with self._changing, suppress(StoreLostError):
+        with self._changing:
+            with suppress(StoreLostError):
+                self._take_leave()
             self._listener = None
-            self._mailbox.put({self._key("gone", self.rank): True})
+
+    def _take_leave(self) -> None:
+        """Rank 0 may host the Store, so it gives the others a moment to hear how it has ended."""
+        self._mailbox.put({self._key("gone", self.rank): True})
+        deadline = time.monotonic() + min(_SECONDS_TO_BE_HEARD, self._silence)
+        for owner in self._owners[1:] if self.rank == 0 else ():
+            while time.monotonic() < deadline and not self._mailbox.has(self._key("gone", owner)):
+                time.sleep(_SHORTEST_PAUSE)
 
     def _answer(self, number: int) -> None:
         def stop_if_closed() -> None:
@@ -271,13 +279,13 @@ class NodeTeam:
             return ErrandResult(failure=failures.describe(error))
         return result
 
-    def _is_work_over(self) -> bool:
-        return self._last_pass()[0] >= self.wakes or self._mailbox.has(self._key("gone", 0))
-
-    def _last_pass(self) -> tuple[int, Any]:
-        """How many wakes rank 0 has dealt with, and the fields of its latest Failure since."""
-        key = self._key("rested", 0)
-        return tuple(self._mailbox.get([key])[0]) if self._mailbox.has(key) else (0, None)
+    def _hear_from_rank_0(self) -> bool:
+        """Note how its last pass over the mirror has ended, and return whether it has stopped listening."""
+        has_ended = self._mailbox.has(self._key("gone", 0))
+        if self._mailbox.has(key := self._key("rested", 0)):
+            rested, failure = self._mailbox.get([key])[0]
+            self._rested, self._failure = max(rested, self._rested), failure and Failure(*failure)
+        return has_ended
 
     def _beats(self, owner: int) -> int:
         return self._mailbox.add(self._key("beats", owner), 0)

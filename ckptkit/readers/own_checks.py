@@ -10,6 +10,9 @@ from ckptkit.run.directory import MAX_LISTINGS, Run
 from ckptkit.run.order import Order, Standing, fallback_order, standing_of
 from ckptkit.run.records import Committed, Record, Status, VanishedError, inspect, read_record
 from ckptkit.run.verification import check_files, problems_in
+from ckptkit.storage.progress import size_text
+
+PART = "one node's part"
 
 
 def verify_run(scope: Scope, run: Run) -> tuple[list[Item], Item | None]:
@@ -60,7 +63,7 @@ def verify_checkpoint(scope: Scope, record: Record) -> Item | None:
         "unchecked" if quick else "ok",
         checkpoint.step,
         checkpoint,
-        note=note,
+        note="; ".join(filter(None, [_note_on_part(record), note])),
         lacks_state=checkpoint.weights_only,
         has_nan=checkpoint.has_nan,
     )
@@ -81,6 +84,14 @@ def verify_shared_copies(scope: Scope, records: Iterable[Record]) -> list[Item]:
         problems, note = (*item.problems, need) if item.problems else (), item.note or "the frozen tensors"
         items.append(Item(item.path, item.status, problems=problems, note=note, kind="frozen", lacks_state=True))
     return items
+
+
+def _note_on_part(record: Committed) -> str:
+    here = [file for file in record.files if file.name not in record.part.absent]
+    if len(here) == len(record.files):
+        return ""
+    size = f"{size_text(sum(file.size for file in here))} of {size_text(record.checkpoint.size)}"
+    return f"{PART}, {size}{', has NaN' * record.manifest.has_nan}, of a run mirrored to {record.part.mirror}"
 
 
 def _standing(item: Item) -> Standing:

@@ -61,6 +61,8 @@ class Contents:
         has_own = 0 < rank < self.manifest.world_size and (not self._is_resized or self.manifest.per_rank)
         self._rank = rank if has_own else None
         self._open_files: dict[str, CheckedFile] = {}
+        self._deferred: list[FileRecord] = []
+        """Files for all ranks that lie on another node. They are opened only if this rank turns out to need them."""
         self._spans: dict[str, dict[str, Span]] = {}
         self._closing = ExitStack()
 
@@ -102,6 +104,8 @@ class Contents:
 
     def tensor(self, name: str) -> StoredTensor:
         if name not in self.tensors:
+            self._read_deferred()
+        if name not in self.tensors:
             raise DamageError(Problem(names.MANIFEST, f"no file holds {name}", (name,)))
         return self.tensors[name]
 
@@ -114,6 +118,7 @@ class Contents:
 
     def merge_ranks(self) -> None:
         """Add to each module and optimizer what other ranks held of it. It reads every rank's trees."""
+        self._read_deferred()
         own, candidates = self.entries, set(self.manifest.per_rank) - self.rank_specific
         views = [self._first_entries]
         for rank in range(1, self.manifest.world_size) if candidates else ():
@@ -137,6 +142,12 @@ class Contents:
 
     def _read_index(self) -> None:
         mine = [file for file in self.files.values() if file.rank in (None, self._rank)]
+        if not self._is_resized and self.manifest.world_size > 1:  # as a rule they hold other stages of a pipeline
+            absent = (file for file in mine if file.name in self.record.part.absent)
+            self._deferred = [file for file in absent if file.rank is None and file.holds_tensors]
+            if self._deferred and not self._has_own_weights():
+                self._deferred = [file for file in self._deferred if file != self._file_with_tree(None)]
+            mine = [file for file in mine if file not in self._deferred]
         for file in mine[:MAX_OPEN_FILES]:  # before any is read, since a writer may be about to prune them
             self._open(file, self._closing)
         rank_files: dict[Any, str] = {
@@ -156,6 +167,22 @@ class Contents:
             self.entries = self._read_rank(self._rank, self.manifest.per_rank if self._is_resized else None)
         if self._is_resized:
             self.merge_ranks()
+
+    def _has_own_weights(self) -> bool:
+        """Whether this rank needs nothing of rank 0's tree of the weights."""
+        entries = self._read_trees(self._rank)[0] if self._rank is not None else {}
+        return entries.get(self.manifest.weights_entry or "") not in (None, tree.SHARED_NODE, tree.WEIGHTS_NODE)
+
+    def _file_with_tree(self, rank: int | None) -> FileRecord | None:
+        weights = (file for file in self.files.values() if file.rank == rank and file.role == "weights")
+        return next((file for file in weights if file.holds_tensors), None)
+
+    def _read_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for file in deferred:
+            self._index(file, "")
+        if deferred:
+            self._first_entries = self._read_trees(None)[0]
 
     def _read_rank(self, rank: int, wanted: Collection[str] | None) -> dict[str, Node]:
         """One saved rank's entries. Those that are `wanted`, or all, name the tensors that it had for itself."""
@@ -183,8 +210,7 @@ class Contents:
             with self.opened([text]) as (checked,):
                 document = checked.read_tree()
         entries = dict(document.get("entries", {}))
-        weights = (file for file in self.files.values() if file.rank == rank and file.role == "weights")
-        if (first := next((file for file in weights if file.holds_tensors), None)) is not None:
+        if (first := self._file_with_tree(rank)) is not None and first not in self._deferred:
             with self.opened([first]) as (checked,), damage_in(first.name):
                 if rank is None or tree.WEIGHTS_TREE_KEY in checked.header.metadata:
                     entries |= tree.weights_tree(checked.header.metadata)

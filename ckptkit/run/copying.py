@@ -10,6 +10,7 @@ from ckptkit.run.directory import Run
 from ckptkit.run.formats import tool_paths
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.run.names import Naming, Slot
+from ckptkit.run.parts import OnAnotherNodeError
 from ckptkit.run.records import (
     Committed,
     Record,
@@ -159,7 +160,7 @@ def _copy_extras(source: Committed, storage: Storage, directory: str, meter: Met
         for file in source.manifest.extras:
             try:
                 (copy if file.name in source.part.absent else copy_files)(source, [file], storage, directory, meter)
-            except (DamageError, VanishedError) as damage:
+            except (DamageError, VanishedError, OnAnotherNodeError) as damage:
                 if not inspect(source.storage, source.path).has_place:
                     raise
                 warn(f"{source.path} is copied without a damaged one of its extras ({damage})")

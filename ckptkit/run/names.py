@@ -25,8 +25,8 @@ ABANDONED = "_abandoned"
 _STEMS = {"weights": "model", "state": "state"}
 _DIRECTORY = re.compile(rf"(step|checkpoint|_checkpoint|{ABANDONED}/checkpoint)-([0-9]{{1,19}})(?:-r([0-9]{{1,18}}))?")
 _DATA_FILE = re.compile(
-    r"(model|model-replicated|model-trainable|model-frozen|state)(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.safetensors"
-    r"|state(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.(json|tensors)"
+    r"(model|model-replicated|model-trainable|model-frozen|state)(-[0-9]{5,}-of-[0-9]{5,}|-(rank|stage)-[0-9]{5,})?\.safetensors"
+    r"|state(-[0-9]{5,}-of-[0-9]{5,}|-(rank|stage)-[0-9]{5,})?\.(json|tensors)"
 )
 
 
@@ -113,6 +113,11 @@ def beside_frameworks(name: str) -> str:
 
 def rank_file(role: str, rank: int) -> str:
     return f"{_STEMS[role]}-rank-{rank:05d}.safetensors"
+
+
+def stage_file(role: str, writer: int) -> str:
+    """The file for tensors that rank 0 lacks and several ranks have alike, by the one of them that writes it."""
+    return f"{_STEMS[role]}-stage-{writer:05d}.safetensors"
 
 
 def state_tree(rank: int) -> str:

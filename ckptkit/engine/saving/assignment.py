@@ -1,7 +1,11 @@
 """The two messages of a plan: what one rank holds, and what it is to write."""
 
+import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from ckptkit.ranks import message
@@ -12,10 +16,9 @@ from ckptkit.state.table import Spread
 _REPLICATED = f"{Spread.REPLICATED.value}:"
 
 
-@message
 @dataclass
 class Outline:
-    """What one rank holds."""
+    """What one rank holds. Outlines that `unpack` gives share their lists and dicts, so nothing may change one."""
 
     shards: list[list[Any]]
     """For tensors that are cut alike: their role, dtype and whole shape, this rank's box, and their names."""
@@ -27,10 +30,27 @@ class Outline:
     entries: dict[str, str] = field(default_factory=dict)
     """A digest of each entry's tree."""
     fingerprints: dict[str, str] = field(default_factory=dict)
-    """For each plain tensor, SPREAD:BYTES:DIGEST. Rank 0 holds one for every tensor of every rank, and its garbage
-    collector would visit a list. A replicated tensor's digest is only of its dtype and shape: see `replicas`."""
+    """For each plain tensor, SPREAD:BYTES:DIGEST. A replicated one's digest is only of its dtype and shape."""
     on_accelerators: list[str] = field(default_factory=list)
     """The replicated tensors whose checksums can be made on their device."""
+    replicated_weights: list[str] = field(default_factory=list)
+    """The replicated tensors that belong to the weights entry."""
+
+    def pack(self) -> list[Any]:
+        """As a message: the boxes, and each other field as a text, which is mostly the same on all ranks."""
+        unplaced = [[role, dtype, shape, members] for role, dtype, shape, _, members in self.shards]
+        texts = [json.dumps(each, separators=(",", ":")) for each in (unplaced, *list(vars(self).values())[1:])]
+        return [[box for *_, box, _ in self.shards], texts]
+
+    @classmethod
+    def unpack(cls, packed: Iterable[list[Any]]) -> "list[Outline]":
+        """Every rank's outline. Rank 0 parses each text once, however many ranks have sent it."""
+        parse, outlines = cache(json.loads), []
+        for boxes, texts in packed:
+            unplaced, *others = map(parse, texts)
+            shards = [[*each[:3], box, each[3]] for each, box in zip(unplaced, boxes, strict=True)]
+            outlines.append(cls(shards, *others))
+        return outlines
 
     def sizes(self) -> dict[str, int]:
         """The bytes that this rank has of each tensor."""
@@ -76,6 +96,11 @@ class Assignment:
     def tensor_names(self) -> list[str]:
         groups = [*(members for _, members in self.shared.values()), self.own, *(each[2] for each in self.duplicates)]
         return list(dict.fromkeys(name for members in groups for name in members))
+
+
+def interned(assignments: Iterable[Assignment]) -> list[Assignment]:
+    """The same list, with one object for neighbours that are equal, so that their message is packed once."""
+    return list(accumulate(assignments, lambda last, each: last if each == last else each))
 
 
 def spread_and_size(fingerprint: str) -> tuple[Spread, int]:

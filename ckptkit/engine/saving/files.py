@@ -3,7 +3,7 @@
 import platform
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
@@ -125,7 +125,7 @@ class RankFiles:
             infinities[name] += count
         of_optimizers = optimizer_tensors(self._captured) if infinities else set()
         return Written(
-            list(map(astuple, files)),
+            [tuple(vars(file).values()) for file in files],
             with_nan[:3],
             sorted(self._per_rank),
             sorted(self._rank_specific),

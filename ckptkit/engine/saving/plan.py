@@ -5,6 +5,8 @@ The size of neither message depends on the number of ranks.
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import xxhash
@@ -61,6 +63,7 @@ def outline(captured: Captured, *, alone: bool) -> Outline:
             name: xxhash.xxh3_128_hexdigest(bounded_json.dump(node)) for name, node in captured.entries.items()
         }
         result.on_accelerators = replicas.on_accelerators(captured, by_spread[Spread.REPLICATED])
+        result.replicated_weights = [name for name in by_spread[Spread.REPLICATED] if captured.tensors[name].in_weights]
         digests = {name: fingerprints.with_shape(tensor) for name, tensor in by_spread[Spread.REPLICATED].items()}
         digests |= fingerprints.complete(by_spread[Spread.UNKNOWN] | by_spread[Spread.BUFFER])
         for name, digest in digests.items():
@@ -69,8 +72,13 @@ def outline(captured: Captured, *, alone: bool) -> Outline:
     return result
 
 
-def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> WritePlan:
-    """Give every tensor a writer. `captured` is rank 0's."""
+def divide(
+    call: Collective, captured: Captured, outlines: list[Outline], stages: Mapping[tuple[int, ...], list[str]] = {}
+) -> WritePlan:
+    """Give every tensor a writer. `captured` is rank 0's.
+
+    stages: by the ranks that have them alike, the tensors that rank 0 lacks. Each is written once too.
+    """
     if {each.saves_parameters for each in outlines} - {None} == {False}:
         raise UnsupportedStateError(
             f"{show((captured.weights_entry,))} has parameters, and its state_dict() gives no element of them. Under "
@@ -82,12 +90,13 @@ def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> Wri
     size = len(outlines) * _BYTES_PER_RANK
     movable, first_seen = set(first.fingerprints), dict(first.fingerprints)
     differing: dict[str, list[int]] = {}
+    of_stages = {name for members in stages.values() for name in members}
     for rank, theirs in enumerate(outlines[1:], 1):
         own, assignment = dict(theirs.per_rank), assignments[rank]
-        if theirs.fingerprints != first.fingerprints:
+        if theirs.fingerprints is not first.fingerprints and theirs.fingerprints != first.fingerprints:
             movable = {name for name in movable if theirs.fingerprints.get(name) == first.fingerprints[name]}
             for name, fingerprint in theirs.fingerprints.items():
-                if fingerprint == first.fingerprints.get(name):
+                if fingerprint == first.fingerprints.get(name) or name in of_stages:
                     continue
                 spread, own[name] = spread_and_size(fingerprint)
                 earlier = first_seen.setdefault(name, fingerprint)
@@ -108,10 +117,12 @@ def divide(call: Collective, captured: Captured, outlines: list[Outline]) -> Wri
     shards = _assign_shards(captured, outlines, assignments)
     sharded = {name for group in shards for name in group.names}
     whole = {name: listed for name, listed in captured.tensors.items() if name not in sharded}
-    if clashing := sharded.intersection(name for each in outlines for name in (*each.fingerprints, *each.per_rank)):
+    plain = {id(listed): listed for each in outlines for listed in (each.fingerprints, each.per_rank)}
+    if clashing := sharded & set().union(*plain.values()):
         raise UnsupportedStateError(f"{abbreviate(sorted(clashing), 3)} are sharded on some ranks and plain on others")
     variant = captured.weights_variant or ("replicated" if any(group.role == "weights" for group in shards) else None)
     _assign_whole(captured, whole, movable, assignments, variant)
+    size += _assign_stages(stages, outlines, assignments)
     partitions = _merge_partitions(outlines)
     for rank, assignment in enumerate(assignments):
         assignment.partitions = partitions if rank == 0 or assignment.entries else {}
@@ -137,26 +148,29 @@ def _assign_shards(
     captured: Captured, outlines: list[Outline], assignments: list[Assignment]
 ) -> tuple[ShardGroup, ...]:
     """Check that the shards cover each tensor, and pick one writer for a box that several ranks hold."""
-    numbers: dict[Any, int] = {}
-    holders: dict[str, list[int]] = {}
+    # Ranks that list the same tensors share that list, so this work does not grow with ranks times tensors.
+    lists: dict[int, tuple[list[str], set[Any], list[tuple[int, Any]]]] = {}
     for rank, theirs in enumerate(outlines):
         for role, dtype, shape, box, members in theirs.shards:
-            holding = (rank, (role, dtype, tuple(shape)), box and Box(*map(tuple, box)))
-            number = numbers.setdefault(holding, len(numbers))
-            for name in members:
-                holders.setdefault(name, []).append(number)
+            _, wholes, boxes = lists.get(id(members)) or lists.setdefault(id(members), (members, set(), []))
+            wholes.add((role, dtype, tuple(shape)))
+            boxes.append((rank, box))
+    listed_in: dict[str, list[int]] = {}
+    for key, (members, _, _) in lists.items():
+        for name in members:
+            listed_in.setdefault(name, []).append(key)
     cut_alike: dict[tuple[int, ...], list[str]] = {}
-    for name, held in holders.items():
-        cut_alike.setdefault(tuple(held), []).append(name)
+    for name, keys in listed_in.items():
+        cut_alike.setdefault(tuple(keys), []).append(name)
 
-    holdings, loads, groups = list(numbers), Counter[int](), []
-    for held_by, members in cut_alike.items():
-        wholes = {holdings[number][1] for number in held_by}
+    loads, groups = [0] * len(outlines), []
+    for held_in, members in cut_alike.items():
+        wholes = set().union(*(lists[key][1] for key in held_in))
         role, dtype, shape = min(wholes)
         ranks_by_box: dict[Box, list[int]] = {}
-        for rank, _, box in map(holdings.__getitem__, held_by):
+        for rank, box in sorted((each for key in held_in for each in lists[key][2]), key=itemgetter(0)):
             if box:
-                ranks_by_box.setdefault(box, []).append(rank)
+                ranks_by_box.setdefault(Box(tuple(box[0]), tuple(box[1])), []).append(rank)
         if len(wholes) > 1 or not tiles(ranks_by_box, shape):
             raise UnsupportedStateError(
                 f"the ranks' shards of {abbreviate(members, 3)} do not add up to one tensor. Every rank that holds "
@@ -214,6 +228,23 @@ def _assign_whole(
             weight_map |= dict.fromkeys(group, file)
         if role == "weights" and len(files) > 1 and not variant:
             assignments[0].weight_map = weight_map
+
+
+def _assign_stages(
+    stages: Mapping[tuple[int, ...], list[str]], outlines: list[Outline], assignments: list[Assignment]
+) -> int:
+    """Let each stage's replicas share its writing, as all ranks do with rank 0's tensors. Returns the bytes."""
+    total = 0
+    for ranks, members in stages.items():
+        sizes, in_weights = outlines[ranks[0]].sizes(), set(outlines[ranks[0]].replicated_weights)
+        size, done = sum(sizes[name] for name in members), 0
+        share = max(SMALLEST_SHARE, size / len(ranks))
+        for name in members:
+            writer, done = ranks[min(int(done / share), len(ranks) - 1)], done + sizes[name]
+            role: Role = "weights" if name in in_weights else "state"
+            assignments[writer].shared.setdefault(names.stage_file(role, writer), (role, []))[1].append(name)
+        total += size
+    return total
 
 
 def _merge_partitions(outlines: list[Outline]) -> dict[str, list[Any]]:

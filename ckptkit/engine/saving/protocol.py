@@ -8,20 +8,22 @@ each take a few more rounds: see `destination`.
 
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
-from ckptkit.engine.saving.assignment import Assignment
+from ckptkit.engine.saving import stages
+from ckptkit.engine.saving.assignment import Assignment, Outline, interned
 from ckptkit.engine.saving.destination import Destination, destination_of
 from ckptkit.engine.saving.extras import ExtraFiles
 from ckptkit.engine.saving.files import RankFiles, Written, build_manifest
 from ckptkit.engine.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
 from ckptkit.engine.saving.plan import WritePlan, divide, outline
-from ckptkit.engine.saving.replicas import Replicas
+from ckptkit.engine.saving.replicas import Replicas, checksums_of
+from ckptkit.engine.saving.stages import ChecksumsWanted
 from ckptkit.engine.saving.tool_files import ToolFiles
 from ckptkit.errors import abbreviate
 from ckptkit.ranks import Collective, message
@@ -174,16 +176,34 @@ def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
         save.call.agree()
 
 
-def _divide(call: Collective, step: int, captured: Captured) -> Save:
-    own = outline(captured, alone=call.size == 1)
-    reports, plan = call.gather([socket.gethostname(), own]), None
-    if call.is_leader:
-        hosts, outlines = zip(*reports, strict=True)
-        plan, crowding = divide(call, captured, list(outlines)), Counter(hosts)
+def agree_on_plan(
+    call: Collective, captured: Captured, own: Outline
+) -> tuple[Assignment, WritePlan | None, dict[str, str]]:
+    """This rank's assignment; on rank 0 the whole plan; and the checksums that were taken to make it."""
+    reports, checksums = call.gather([socket.gethostname(), own.pack()]), dict[str, str]()
+    hosts, outlines = [host for host, _ in reports], Outline.unpack(packed for _, packed in reports)
+
+    def plan_with(found: Mapping[tuple[int, ...], list[str]]) -> WritePlan | None:
+        if not call.is_leader:
+            return None
+        plan, crowding = divide(call, captured, outlines, found), Counter(hosts)
         for assignment, host in zip(plan.assignments, hosts, strict=True):
             assignment.ranks_on_host = crowding[host]
-    mine: Assignment = call.scatter(plan.assignments if plan else [])
-    return Save(call, step, captured, mine, Replicas(call, captured, mine.tensor_names, mine.compared_by_host), plan)
+        return plan
+
+    questions = stages.questions(outlines) if call.is_leader else []
+    plan = None if questions else plan_with({})
+    if isinstance(reply := call.scatter(interned(plan.assignments) if plan else questions), ChecksumsWanted):
+        checksums = checksums_of(captured, reply.names)
+        plan = plan_with(stages.alike(outlines, call.gather(checksums)))
+        reply = call.scatter(interned(plan.assignments) if plan else [])
+    return reply, plan, checksums
+
+
+def _divide(call: Collective, step: int, captured: Captured) -> Save:
+    mine, plan, checksums = agree_on_plan(call, captured, outline(captured, alone=call.size == 1))
+    replicas = Replicas(call, captured, mine.tensor_names, mine.compared_by_host, checksums)
+    return Save(call, step, captured, mine, replicas, plan)
 
 
 def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:

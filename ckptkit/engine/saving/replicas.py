@@ -21,17 +21,25 @@ class Replicas:
 
     written_here: the tensors that this rank writes, whose entries keep their values until the save ends.
     by_host: those that some rank has on no accelerator, so that all must take the host's kind of checksum.
+    known: what `checksums_of` has already given for this save.
     """
 
     def __init__(
-        self, call: Collective, captured: Captured, written_here: Iterable[str], by_host: Iterable[str]
+        self,
+        call: Collective,
+        captured: Captured,
+        written_here: Iterable[str],
+        by_host: Collection[str],
+        known: Mapping[str, str],
     ) -> None:
         self._call, self._listed = call, captured.tensors
         self._names = replicated(captured) if call.size > 1 else []
-        on_device = set(on_accelerators(captured, self._names)).difference(by_host)
-        self._postponed = set(written_here).intersection(self._names) - on_device
-        self._checksums = fingerprints.on_device(self._tensors(on_device))
-        self._checksums |= fingerprints.checksums(self._tensors(set(self._names) - on_device - self._postponed))
+        self._checksums = {name: known[name] for name in known.keys() - by_host}
+        unknown = set(self._names) - self._checksums.keys()
+        on_device = set(on_accelerators(captured, unknown)).difference(by_host)
+        self._postponed = unknown.intersection(written_here) - on_device
+        self._checksums |= fingerprints.on_device(self._tensors(on_device))
+        self._checksums |= fingerprints.checksums(self._tensors(unknown - on_device - self._postponed))
         self.rank_specific: set[str] = set()
         """On rank 0, after `compare`: the entries in which tensors that it lacks differ between other ranks."""
 
@@ -60,6 +68,14 @@ class Replicas:
 
     def _tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {name: self._listed[name].tensor for name in names}
+
+
+def checksums_of(captured: Captured, names: Collection[str]) -> dict[str, str]:
+    """Each tensor's checksum, in this order, made on its accelerator if it has one."""
+    tensors = {name: captured.tensors[name].tensor for name in names}
+    found = fingerprints.on_device({name: tensors[name] for name in on_accelerators(captured, names)})
+    found |= fingerprints.checksums({name: each for name, each in tensors.items() if name not in found})
+    return {name: found[name] for name in names}
 
 
 def replicated(captured: Captured) -> list[str]:

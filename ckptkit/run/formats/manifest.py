@@ -31,7 +31,7 @@ Role = Literal["weights", "state", "extras"]
 OPENING, _MIDDLE, _CLOSING = b'{"ckptkit":"', b'","manifest":', b"}\n"
 _BODY_START = len(OPENING) + 32 + len(_MIDDLE)
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
-_BLOCK = re.compile(r"[0-9a-f]{16}(:[0-9a-f]+)?")
+_BLOCKS = re.compile(r"(?:[0-9a-f]{16}(?::[0-9a-f]+)? )*")
 _LARGEST_BLOCK = 64 << 20
 
 
@@ -236,7 +236,9 @@ def _parse_extra(name: str, record: Any, block_size: int) -> FileRecord:
 
 def parse_blocks(name: str, record: Any, block_size: int) -> tuple[int, tuple[str, ...]]:
     size, blocks = count(record, "size"), field(record, "blocks", list)
-    well_formed = all(isinstance(block, str) and _BLOCK.fullmatch(block) for block in blocks)
+    # One match for all, since a thousand ranks have a few hundred thousand blocks.
+    joined = " ".join([*blocks, ""]) if set(map(type, blocks)) <= {str} else "?"
+    well_formed = joined.count(" ") == len(blocks) and _BLOCKS.fullmatch(joined)
     if not well_formed or len(blocks) != -(-size // block_size):
         raise FormatError(f"the checksums of {name} do not cover it")
     return size, tuple(blocks)

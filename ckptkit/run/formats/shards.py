@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ckptkit.errors import FormatError
@@ -72,13 +73,20 @@ def parse(entry: Any) -> ShardGroup:
     names, listed = field(entry, "tensors", list), field(entry, "parts", list)
     if dtype not in ITEM_SIZES or not is_shape(shape) or not all(type(name) is str for name in names):
         raise FormatError("a group of shards has an invalid type, shape or name")
-    parts = {}
-    for part in listed:
-        if not (type(part) is list and len(part) == 3 and is_count(part[0])) or not all(
-            type(side) is list and len(side) == len(shape) and all(map(is_count, side)) for side in part[1:]
-        ):
-            raise FormatError("a shard has an invalid rank or box")
-        parts[part[0]] = Box(tuple(part[1]), tuple(part[2]))
+    parts = _parse_parts(listed, len(shape))
     if not tiles(parts.values(), shape):
         raise FormatError("a tensor's shards do not cover it")
     return ShardGroup(role, dtype, tuple(shape), tuple(names), parts)
+
+
+def _parse_parts(listed: list[Any], dimensions: int) -> dict[int, Box]:
+    """It checks column by column, since a group has a part for each of perhaps thousands of ranks."""
+    if _are_lists(listed, 3) and _are_lists(sides := [side for part in listed for side in part[1:]], dimensions):
+        numbers = [*(part[0] for part in listed), *chain.from_iterable(sides)]
+        if set(map(type, numbers)) <= {int} and is_count(min(numbers, default=0)) and is_count(max(numbers, default=0)):
+            return {rank: Box(tuple(offset), tuple(size)) for rank, offset, size in listed}
+    raise FormatError("a shard has an invalid rank or box")
+
+
+def _are_lists(values: list[Any], length: int) -> bool:
+    return set(map(type, values)) <= {list} and set(map(len, values)) <= {length}
