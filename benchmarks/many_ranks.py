@@ -47,7 +47,7 @@ MOST_MAILBOXES = 1024
 """Beyond so many ranks, they take turns on the connections, since one process may not open more."""
 
 
-def _sharded_state(*, trained: bool) -> dict[str, Any]:
+def sharded_state(*, trained: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     model, mesh = states.gpt2_model(), init_device_mesh("cpu", (RANKS,))
     for module in (*model[2:-1], model):
@@ -78,7 +78,7 @@ def _one_rank(rank: int, port: int, name: str, directory: Path, warm: bool | Non
     """Seconds and extra MiB: of a save if `warm` is None, else of a restore."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=RANKS)
-    state, seconds = _sharded_state(trained=warm is None), []
+    state, seconds = sharded_state(trained=warm is None), []
     if warm is not None:
         set_cache(directory, warm)
     if touched:

@@ -14,6 +14,7 @@ import ckptkit
 from ckptkit import CheckpointManager, CorruptCheckpointError, DirectoryInUseError, Last, RankError
 from ckptkit.run import copier
 from ckptkit.storage.local import LocalStorage
+from tests import s3_server
 from tests.nodes import (
     Cluster,
     ahead_of_the_mirror,
@@ -29,7 +30,6 @@ from tests.nodes import (
     values,
     watching,
 )
-from tests import s3_server
 from tests.ranks import on_ranks
 from tests.test_ranks import torchrun
 
