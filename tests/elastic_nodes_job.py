@@ -1,4 +1,4 @@
-"""For torchrun: each rank is a node. On the first attempt one is killed while it writes step 3; then they swap disks."""
+"""For torchrun: each rank is a node. One is killed while it writes step 3, and after that they swap disks."""
 
 import os
 import signal

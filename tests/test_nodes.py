@@ -350,11 +350,11 @@ def with_a_bucket(rank, root, kind, url, options):
     cluster.train("ab", 2)
     manager = cluster.manager("ab", timeout=10, keep=Last(1))
     with expecting("mirror .* is failing"), pytest.raises(OSError), manager:
-        for step in manager.steps(to_save(kind, state), 7, every=1):
+        for _ in manager.steps(to_save(kind, state), 7, every=1):
             (root / "outage").touch()
             train_step(state)
     with together() as is_first:
-        assert step == 7 and steps_in(cluster.directory("ab"))[-1] == 7 and len(steps_in(cluster.directory("ab"))) <= 3
+        assert steps_in(cluster.directory("ab"))[-1] == 7 and len(steps_in(cluster.directory("ab"))) <= 3
         if is_first:
             (root / "outage").unlink()
     assert cluster.train("ba", 8, seed=2)[0] == 7

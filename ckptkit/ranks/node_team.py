@@ -9,8 +9,8 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from typing import Any
@@ -178,7 +178,7 @@ class NodeTeam:
 
     def _ask(self, errands: Mapping[int, Errand], meter: Meter) -> dict[int, ErrandResult]:
         """Run an errand on each of these disks at once. An owner is waited for as long as it lives."""
-        with self._asking:
+        with self._turn_to_ask(meter):
             waiting = {owner: _Watch(self._silence) for owner in errands if owner}
             self._asked.update(list(waiting))
             with suppress(StoreLostError):  # the wait below finds that out
@@ -194,6 +194,16 @@ class NodeTeam:
                 time.sleep(pause if waiting else 0)
                 pause = min(1.2 * pause, _LONGEST_PAUSE / 2)
             return results
+
+    @contextmanager
+    def _turn_to_ask(self, meter: Meter) -> Iterator[None]:
+        """A restore may have to wait for the mirror's thread, and the other ranks must see that it is alive."""
+        while not self._asking.acquire(timeout=_LONGEST_PAUSE):
+            meter.advance()
+        try:
+            yield
+        finally:
+            self._asking.release()
 
     def _result_of(self, owner: int, watch: _Watch) -> ErrandResult | None:
         key = self._key(f"result/{self._asked[owner]}", owner)

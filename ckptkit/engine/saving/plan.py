@@ -73,7 +73,7 @@ def outline(captured: Captured, *, alone: bool) -> Outline:
 
 
 def divide(
-    call: Collective, captured: Captured, outlines: list[Outline], stages: Mapping[tuple[int, ...], list[str]] = {}
+    call: Collective, captured: Captured, outlines: list[Outline], stages: Mapping[tuple[int, ...], list[str]]
 ) -> WritePlan:
     """Give every tensor a writer. `captured` is rank 0's.
 

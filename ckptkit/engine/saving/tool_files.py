@@ -21,6 +21,7 @@ from ckptkit.readers.tools.trainer_parts import only_for_resume
 from ckptkit.run import subfolders
 from ckptkit.run.formats import checksums, tool_paths
 from ckptkit.run.formats.manifest import FileRecord, Manifest, Role
+from ckptkit.run.part_writer import PartWriter
 from ckptkit.run.writer import RunWriter
 from ckptkit.state import rng
 from ckptkit.state.files import Unwritten
@@ -162,11 +163,14 @@ def run_tools(
     """Have each tool write its folder, on every rank, and divide the files between the ranks."""
     entries = list(savers)
     with ExitStack() as leading:
-        if call.is_leader:
+        if call.owns_disk:
             leading.enter_context(writer.lock.turn)
+        if call.is_leader:
             writer.check(step)  # before the tools spend their time
+        elif call.owns_disk:
+            (writer := PartWriter(writer)).open()
         workspace = open_workspace(call, writer.run, step, entries)
-        if call.is_leader and workspace.is_in_run:
+        if call.owns_disk and workspace.is_in_run:
             writer.free_room(expected_size(writer), Meter(on_advance=call.progress))
     call.agree()  # or a tool could wait in a collective for a rank that has given up
     outcomes = []
@@ -182,9 +186,11 @@ def run_tools(
 
 
 def expected_size(writer: RunWriter) -> int:
-    """For rank 0: the bytes that the tools wrote last time."""
-    previous = writer.previous_checkpoint()
-    return sum(file.size for file in previous.manifest.files if file.entry is not None) if previous else 0
+    """For a disk's owner: the bytes that the tools wrote there last time."""
+    if (previous := writer.previous_checkpoint()) is None:
+        return 0
+    absent = writer.home.inventory.index.by_id.get(previous.id, previous).part.absent
+    return sum(file.size for file in previous.manifest.files if file.entry is not None and file.name not in absent)
 
 
 def without_repeats(files: Iterable[FileRecord]) -> tuple[FileRecord, ...]:
