@@ -154,6 +154,22 @@ def test_a_new_machine_resumes_from_the_mirror_and_finds_the_best_model(train, r
     assert (finished.steps, finished.weights) == ([], expected.weights)
 
 
+@slow
+def test_nodes_with_no_shared_disk(train, run, tmp_path):
+    settings = {"ranks": 2, "losses": {4: 1.0}, "save_total_limit": 1, **BEST}
+    expected = train(tmp_path / "unbroken", **settings).weights
+    settings |= {"attach": {"mirror": tmp_path / "mirror", "shared": False}, "save_on_each_node": True}
+    assert train(nodes="ab", events={3: "kill"}, **settings) is None
+    assert train(nodes="ba", events={5: TERM}, **settings).steps[0] == 3
+    last = train(nodes="ca", events={8: TERM}, **settings).steps[-1]
+    ended = train(nodes="de", **settings)
+    assert (ended.steps[0], ended.weights, ended.warnings) == (last + 1, expected, [])
+    assert (
+        folders(tmp_path / "mirror") == numbered(4, 12) and command("verify", "--strict", tmp_path / "mirror")[0] == 0
+    )
+    assert train(nodes="ed", **settings).weights == expected
+
+
 def test_a_damaged_best_model_gives_way_to_the_next(train, run):
     settings = {"losses": {4: 1.0, 8: 2.0}, **BEST}
     train(events={9: TERM}, **settings)

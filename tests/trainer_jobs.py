@@ -91,11 +91,12 @@ def tiny_model(lora=False):
 
 
 def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks=list, make=None, data="augmented",
-        lora=False, losses=None, after=None, **settings):  # fmt: skip
+        lora=False, losses=None, after=None, nodes=None, **settings):  # fmt: skip
     """attach: True, its options, or False for a plain Trainer.
 
     events: by step, "kill", "nan", "stop", a signal, or a number of changes on the disk after which to die.
     losses: by step, what the evaluation gives.
+    nodes: for each rank, the letter of its own directory.
     """
     import transformers
 
@@ -125,6 +126,7 @@ def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    directory = directory / nodes[rank] if nodes else directory
     outcome, model = SimpleNamespace(steps=[], error=None), tiny_model(lora)
     defaults = {"max_steps": 12, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01}
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "ddp_backend": "gloo" if size > 1 else None}

@@ -18,11 +18,13 @@ from ckptkit.integrations.deferred import DeferredWrites
 from ckptkit.job.job import Job, Metrics, Settings, State
 from ckptkit.job.schedule import Deadline, Interval, Schedule
 from ckptkit.manager import CheckpointManager
-from ckptkit.ranks import Ranks
+from ckptkit.ranks import Collective, Ranks
+from ckptkit.run import names
 from ckptkit.run.mirror import Mirror
 from ckptkit.run.places import Places
 from ckptkit.run.records import Checkpoint, is_usable
 from ckptkit.run.rules import DEFAULT_RULE, Best, Rule, Rules, as_rules
+from ckptkit.run.subfolders import path_in
 from ckptkit.state import buckets, rng
 from ckptkit.state.files import Files, LentFolder, Unwritten
 from ckptkit.state.plan import Plan
@@ -62,7 +64,7 @@ class Options:
 
     def manager_arguments(self) -> dict[str, Any]:
         keep = DEFAULT_RULE if self.keep is ... else self.keep
-        return {"keep": keep, "mirror": self.mirror, "storage_options": self.storage_options}
+        return {"keep": keep, "mirror": self.mirror, "shared": self.shared, "storage_options": self.storage_options}
 
 
 class Framework(Protocol):
@@ -163,6 +165,12 @@ class AttachedRun(CheckpointManager):
     def places(self) -> Places:
         return self._places
 
+    def owns_disk(self, call: Collective) -> bool:
+        """In a call of all ranks: whether this is the one that changes the directory on its disk."""
+        if (nodes := self._saver.copies.nodes) is not None:
+            nodes.meet(call)
+        return call.owns_disk
+
     @property
     def is_real(self) -> bool:
         """False in a drill."""
@@ -179,7 +187,9 @@ class AttachedRun(CheckpointManager):
         Returns a path that the framework wrote by itself and has to load, if it is one. Otherwise see `folder`.
         """
         with self.ranks.call("attach") as call:
-            call.require_same("the checkpoint to resume from", call.gather(str(request)))
+            requests = call.gather(str(request))
+            if self.options.shared:  # or each node may spell its own directory
+                call.require_same("the checkpoint to resume from", requests)
             start: starting.Resumption = call.broadcast(
                 starting.decide(request, self._places) if call.is_leader else None
             )
@@ -191,7 +201,14 @@ class AttachedRun(CheckpointManager):
         return None
 
     def read(self, path: str | None, *, is_weights_only: bool, with_generators: bool) -> Checkpoint | None:
-        """Check a checkpoint, or for None the newest good one, and make its files `folder`."""
+        """Check a checkpoint, or for None the newest good one, and make its files `folder`. Rank 0's `path` counts."""
+        run = self._places.home.run
+        with self.ranks.call("attach") as call:
+            call.gather(None)
+            directory, slot = names.split_slot(run.storage, path or "")
+            is_at_home = slot is not None and run.storage.resolve(directory) == run.storage.resolve(run.path)
+            path, name = call.broadcast([path, slot.name if slot and is_at_home else None])
+        path = path if name is None else path_in(run.storage, run.path, name)
         state = {name: each for name, each in self.state.items() if name != _PROGRESS or not is_weights_only}
         return self.restore(state, path, rng=with_generators)
 

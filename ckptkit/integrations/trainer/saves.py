@@ -51,11 +51,12 @@ class TrainerSaves(FrameworkSaves):
         before = adoption.trainers_files(checkpoint.path)
         self._announce(checkpoint, self._trainer.state)
         with self._run.ranks.call("on_save") as call:
+            is_writer = self._run.owns_disk(call)
             call.agree()
             if not call.on_any_rank(adoption.trainers_files(checkpoint.path) != before):
                 return checkpoint
         # What the callbacks have added or removed belongs to the checkpoint, and to its copy in the mirror.
-        if is_writer := self._trainer.args.should_save:  # so that they go with the save that this one replaces
+        if is_writer:  # so that they go with the save that this one replaces
             subfolders.note(*locate(checkpoint.path), adoption.trainers_files(checkpoint.path))
         write = partial(adoption.link_files, checkpoint.path, is_writer=is_writer)
         return self._run.save_instead(step, write, checkpoint.metrics, weights_only=checkpoint.weights_only, pin=pin)
@@ -82,6 +83,7 @@ class TrainerSaves(FrameworkSaves):
         args, state, directory = trainer.args, trainer.state, trainer.args.output_dir
         with ExitStack() as changes:
             changes.enter_context(replaced(args, "save_only_model", self.is_weights_only()))
+            changes.enter_context(replaced(args, "save_on_each_node", False))  # a checkpoint has each file once
             if methods.has_users_save:
                 changes.enter_context(replaced(args, "output_dir", parent))
             if deferred is not None and methods.can_defer():
@@ -90,7 +92,7 @@ class TrainerSaves(FrameworkSaves):
         is_best = state.best_model_checkpoint == folder or getattr(state, "best_global_step", None) == state.global_step
         if is_best:
             state.best_model_checkpoint = os.path.join(directory, os.path.basename(folder))
-        if args.should_save:
+        if trainer.is_world_process_zero():
             if is_best:
                 state.save_to_json(os.path.join(folder, STATE_FILE))
             for name in set(os.listdir(parent)) - {os.path.basename(folder)}:

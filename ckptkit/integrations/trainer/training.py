@@ -87,7 +87,7 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     def size_to_defer(self) -> int:
         trainer = self._trainer
-        if not (trainer.args.should_save and self._methods.can_defer()):
+        if not (trainer.is_world_process_zero() and self._methods.can_defer()):
             return 0
         is_adapter = hasattr(trainer.model, "peft_config")
         weights = [each for each in trainer.model.parameters() if each.requires_grad or not is_adapter]
