@@ -14,6 +14,7 @@ MARKER = ".incomplete"
 THINNED_NOTE = ".thinned"
 DAMAGED_NOTE = ".damaged"
 PINNED_NOTE = ".pinned"
+PART_NOTE = ".part"
 EXTRAS_NOTE = ".extras"
 FILES_NOTE = ".files"
 LOCK = ".lock"
@@ -24,8 +25,8 @@ ABANDONED = "_abandoned"
 _STEMS = {"weights": "model", "state": "state"}
 _DIRECTORY = re.compile(rf"(step|checkpoint|_checkpoint|{ABANDONED}/checkpoint)-([0-9]{{1,19}})(?:-r([0-9]{{1,18}}))?")
 _DATA_FILE = re.compile(
-    r"(model|model-replicated|model-trainable|model-frozen|state)(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.safetensors"
-    r"|state(-[0-9]{5,}-of-[0-9]{5,}|-rank-[0-9]{5,})?\.(json|tensors)"
+    r"(model|model-replicated|model-trainable|model-frozen|state)(-[0-9]{5,}-of-[0-9]{5,}|-(rank|stage)-[0-9]{5,})?\.safetensors"
+    r"|state(-[0-9]{5,}-of-[0-9]{5,}|-(rank|stage)-[0-9]{5,})?\.(json|tensors)"
 )
 
 
@@ -114,6 +115,11 @@ def rank_file(role: str, rank: int) -> str:
     return f"{_STEMS[role]}-rank-{rank:05d}.safetensors"
 
 
+def stage_file(role: str, writer: int) -> str:
+    """The file for tensors that rank 0 lacks and several ranks have alike, by the one of them that writes it."""
+    return f"{_STEMS[role]}-stage-{writer:05d}.safetensors"
+
+
 def state_tree(rank: int) -> str:
     return f"state-rank-{rank:05d}.json" if rank else "state.json"
 
@@ -125,5 +131,5 @@ def is_content(name: str) -> bool:
 
 def is_removable(name: str) -> bool:
     """Whether deleting a checkpoint takes this file along. Anything else is the user's."""
-    notes = THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, EXTRAS_NOTE, FILES_NOTE
+    notes = THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, PART_NOTE, EXTRAS_NOTE, FILES_NOTE
     return is_content(name) or is_temporary(name) or name in notes

@@ -96,6 +96,8 @@ class RunWriter:
             slot = Slot(0, step, naming)
             while (there := self.run.inspect(slot)).has_place or trainer_names.is_closed(there):
                 slot = slot.alternative
+        while slot in places.taken:
+            slot = slot.alternative
         return self._claim(self.run.path_of(slot))
 
     def reserve_shared_copy(self, name: str, size: int, meter: Meter) -> Claim:

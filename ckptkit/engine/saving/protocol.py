@@ -2,26 +2,32 @@
 
 A save takes four rounds of messages, whatever the number of ranks. `plan_save` has the first two: they settle what is
 left out and who writes what. A background save then copies this rank's share, and leaves the other two, in
-`write_and_commit`, to a thread. Other tools write their files in between: see `tool_files`.
+`write_and_commit`, to a thread. Other tools write their files in between: see `tool_files`. Nodes with a disk
+each take a few more rounds: see `destination`.
 """
 
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
+from ckptkit.engine.saving import stages
+from ckptkit.engine.saving.assignment import Assignment, Outline, interned
+from ckptkit.engine.saving.destination import Destination, destination_of
 from ckptkit.engine.saving.extras import ExtraFiles
 from ckptkit.engine.saving.files import RankFiles, Written, build_manifest
 from ckptkit.engine.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
-from ckptkit.engine.saving.plan import Assignment, WritePlan, divide, outline
-from ckptkit.engine.saving.replicas import Replicas
+from ckptkit.engine.saving.plan import WritePlan, divide, outline
+from ckptkit.engine.saving.replicas import Replicas, checksums_of
+from ckptkit.engine.saving.stages import ChecksumsWanted
 from ckptkit.engine.saving.tool_files import ToolFiles
 from ckptkit.errors import abbreviate
-from ckptkit.ranks import Collective, message, visibility
-from ckptkit.run import commit, names, subfolders
+from ckptkit.ranks import Collective, message
+from ckptkit.run import subfolders
 from ckptkit.run.commit import Claim
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.frozen import LeftOut
@@ -122,8 +128,9 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
         # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
         # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
-        path, claim = _claim_directory(save, run, lambda size: writer.reserve(save.step, size, meter, save.naming))
-        written = call.gather(files.write(run.storage, path, meter, tools))
+        reserve = partial(writer.reserve, save.step, meter=meter, naming=save.naming)
+        destination = _claim_directory(save, files, writer, meter, reserve)
+        path, claim, written = destination.path, destination.claim, destination.write(files)
         if tools is not None and call.is_leader:  # only rank 0 knows yet that all ranks are done with the folder
             tools.workspace.remove()
 
@@ -141,14 +148,16 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
                 save.replicas.rank_specific,
             )
             manifest = tools.recorded_in(manifest) if tools else manifest
-            visibility.await_files(call, run, path, manifest)
+            destination.await_files(manifest)
             extra_files, warnings = _write_extras(remarks.extras, run, path, meter)
             manifest = replace(manifest, info=remarks.info, extras=extra_files, left_out=save.left_out)
             checkpoint = writer.commit(claim, manifest, meter, is_pinned=remarks.is_pinned).checkpoint
             name = run.storage.split(checkpoint.path)[1]
             fields = {**vars(checkpoint), "path": name, "created": checkpoint.created.isoformat()}
             verdict = Verdict(fields, warnings + _warnings_about(manifest, written, writer))
-        agreed: Verdict = call.broadcast(verdict)
+        else:
+            destination.join_commit()
+        agreed: Verdict = destination.conclude(verdict)
     if tools is not None:
         tools.workspace.remove()
     created, path = datetime.fromisoformat(agreed.fields["created"]), run.storage.join(run.path, agreed.fields["path"])
@@ -158,54 +167,70 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
 def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
     """Raise what `write_and_commit` would raise before it wrote its first tensor, and leave nothing behind."""
     with writer.lock.turn:
-        RankFiles(save.captured, save.assignment, save.call.rank)
-        _, claim = _claim_directory(save, writer.run, lambda size: writer.reserve(save.step, size, meter, save.naming))
-        save.call.gather(None)
+        files = RankFiles(save.captured, save.assignment, save.call.rank)
+        reserve = partial(writer.reserve, save.step, meter=meter, naming=save.naming)
+        claim = _claim_directory(save, files, writer, meter, reserve).claim
+        save.call.agree()
         if claim is not None:
             claim.abandon()
-        save.call.broadcast(None)
+        save.call.agree()
+
+
+def agree_on_plan(
+    call: Collective, captured: Captured, own: Outline
+) -> tuple[Assignment, WritePlan | None, dict[str, str]]:
+    """This rank's assignment; on rank 0 the whole plan; and the checksums that were taken to make it."""
+    reports, checksums = call.gather([socket.gethostname(), own.pack()]), dict[str, str]()
+    hosts, outlines = [host for host, _ in reports], Outline.unpack(packed for _, packed in reports)
+
+    def plan_with(found: Mapping[tuple[int, ...], list[str]]) -> WritePlan | None:
+        if not call.is_leader:
+            return None
+        plan, crowding = divide(call, captured, outlines, found), Counter(hosts)
+        for assignment, host in zip(plan.assignments, hosts, strict=True):
+            assignment.ranks_on_host = crowding[host]
+        return plan
+
+    questions = stages.questions(outlines) if call.is_leader else []
+    plan = None if questions else plan_with({})
+    if isinstance(reply := call.scatter(interned(plan.assignments) if plan else questions), ChecksumsWanted):
+        checksums = checksums_of(captured, reply.names)
+        plan = plan_with(stages.alike(outlines, call.gather(checksums)))
+        reply = call.scatter(interned(plan.assignments) if plan else [])
+    return reply, plan, checksums
 
 
 def _divide(call: Collective, step: int, captured: Captured) -> Save:
-    own = outline(captured, alone=call.size == 1)
-    reports, plan = call.gather([socket.gethostname(), own]), None
-    if call.is_leader:
-        hosts, outlines = zip(*reports, strict=True)
-        plan, crowding = divide(call, captured, list(outlines)), Counter(hosts)
-        for assignment, host in zip(plan.assignments, hosts, strict=True):
-            assignment.ranks_on_host = crowding[host]
-    mine: Assignment = call.scatter(plan.assignments if plan else [])
-    return Save(call, step, captured, mine, Replicas(call, captured, mine.tensor_names, mine.compared_by_host), plan)
+    mine, plan, checksums = agree_on_plan(call, captured, outline(captured, alone=call.size == 1))
+    replicas = Replicas(call, captured, mine.tensor_names, mine.compared_by_host, checksums)
+    return Save(call, step, captured, mine, replicas, plan)
 
 
 def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:
     """The frozen tensors take the same rounds as a checkpoint, but never in the background, so nothing is staged."""
-    call, run, meter = save.call, writer.run, Meter(on_advance=save.call.progress)
+    call, meter = save.call, Meter(on_advance=save.call.progress)
     with writer.lock.turn:
         files = RankFiles(save.captured, save.assignment, call.rank)
-        path, claim = _claim_directory(save, run, lambda size: writer.reserve_shared_copy(name, size, meter))
-        written = call.gather(files.write(run.storage, path, meter))
-        if save.plan is not None and claim is not None:
+        reserve = partial(writer.reserve_shared_copy, name, meter=meter)
+        destination = _claim_directory(save, files, writer, meter, reserve)
+        written = destination.write(files)
+        if save.plan is not None and destination.claim is not None:
             manifest = build_manifest(save.step, {}, save.captured.weights_entry, save.plan.shards, written)
-            visibility.await_files(call, run, path, manifest)
-            claim.commit(dump(manifest))
+            destination.await_files(manifest)
+            destination.claim.commit(dump(manifest))
+        else:
+            destination.join_commit()
         call.broadcast(None)
 
 
-def _claim_directory(save: Save, run: Run, reserve: Callable[[int], Claim]) -> tuple[str, Claim | None]:
-    call, storage, tools, claim = save.call, run.storage, save.tools, None
+def _claim_directory(
+    save: Save, files: RankFiles, writer: RunWriter, meter: Meter, reserve: Callable[[int], Claim]
+) -> Destination:
+    destination = destination_of(save.call, writer, save.tools, meter)
+    destination.lend(files)
     save.replicas.compare()
-    if save.plan is not None:
-        claim = reserve(save.plan.size + (tools.room_needed if tools else 0))
-        call.on_failure(claim.abandon)
-        claim.take()
-        subfolders.note(storage, claim.path, tools.paths if tools else ())
-    path = storage.join(run.path, call.broadcast(claim and storage.split(claim.path)[1]))
-    visibility.await_sight(call, run, storage.join(path, names.MARKER))
-    if not call.is_leader:
-        own = [name for _, name, _ in tools.share.to_write] if tools else []
-        call.on_failure(lambda: commit.withdraw(storage, path, own))
-    return path, claim
+    destination.take(save.assignment.disk_size, reserve)
+    return destination
 
 
 def _write_extras(
