@@ -71,7 +71,7 @@ def _checkpoints(view: "_View", progress: "_Progress", timeout: float | None) ->
 
 def _take(copies: list[Committed], view: "_View", progress: "_Progress") -> Checkpoint | None:
     """Take a checkpoint in hand, and check it. None if this copy has been pruned or is damaged."""
-    record = max(filter(is_usable, copies), key=lambda each: len(each.files))
+    record = max(filter(is_usable, copies), key=lambda each: (not each.part.absent, len(each.files)))
     # Damage that made the last body fail would make this one fail too, wherever in the checkpoint it lies.
     is_repeat = progress.follower.in_hand == record.id
     progress.record(in_hand=record.id)
@@ -84,7 +84,8 @@ def _take(copies: list[Committed], view: "_View", progress: "_Progress") -> Chec
     now = place.inventory.look_at(record.slot)
     if is_usable(now) and now.id == record.id:
         files = now.files if is_repeat or not now.has_weights else now.manifest.files_of("weights")
-        if not (problems := problems_in(now, files, Meter())):
+        here = (file for file in files if file.name not in now.part.absent)
+        if not (problems := problems_in(now, here, Meter())):
             return now.checkpoint
         if has_vanished(now):
             place.inventory.look_at(record.slot)
