@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
+from ckptkit.readers.own_format import read_at
 from ckptkit.readers.tools.interface import Picker
 from ckptkit.run import elsewhere
-from ckptkit.run.choice import choose, read_one
 from ckptkit.run.directory import Run, is_checkpoint_directory
 from ckptkit.run.order import Order
-from ckptkit.run.records import Committed, inspect, is_usable
+from ckptkit.run.records import Committed, is_usable
 from ckptkit.run.rules import Best
 from ckptkit.storage import Storage
 
@@ -34,22 +34,18 @@ def read_chosen(
 
     Of a run, the newest good checkpoint unless one is asked for. An empty `best` means the run's own rule.
     """
-    run = Run(storage, path)
+    refuse_both(step, best)
+    if (step is not None or best is not None) and is_checkpoint_directory(storage, path):
+        raise ValueError(f"{path} is one checkpoint: --step and --best choose among a run's")
+    if best is not None:
+        order = Order.of(run := Run(storage, path))
+        path = winners_of(run, order, rule_for(run, order, best))[0].path
+    return read_at(storage, path, read, step=step, weights=weights)
+
+
+def refuse_both(step: int | None, best: str | None) -> None:
     if step is not None and best is not None:
         raise ValueError("pass --step or --best, not both")
-    if is_checkpoint_directory(storage, path):
-        if step is not None or best is not None:
-            raise ValueError(f"{path} is one checkpoint: --step and --best choose among a run's")
-        choice = read_one(inspect(storage, path), read)
-    elif best is not None:
-        choice = read_one(_best_of(run, best), read)
-    elif (found := choose(run, read, step=step, weights=weights)) is not None:
-        choice = found
-    else:
-        raise NoCheckpointError(f"there is no checkpoint in {path}")
-    for message in choice.warnings:
-        warn(message)
-    return choice.contents
 
 
 def picker_for(step: int | None, best: str | None) -> Picker | None:
@@ -68,7 +64,7 @@ def refuse_if_elsewhere(run: Run, best: str | None, command: Callable[[str], Seq
     if best is None:
         entry, what = elsewhere.newer(entries, order), "newest checkpoint"
     else:
-        rule = _rule_for(run, order, best)
+        rule = rule_for(run, order, best)
         entry, what = elsewhere.better(entries, order, rule), f"best {rule.metric}"
     if entry is not None:
         words = shlex.join(["ckptkit", *command(entry.place)])
@@ -78,16 +74,15 @@ def refuse_if_elsewhere(run: Run, best: str | None, command: Callable[[str], Seq
         )
 
 
-def _rule_for(run: Run, order: Order, best: str) -> Best:
+def rule_for(run: Run, order: Order, best: str) -> Best:
     rules = [rule for rule in order.recorded_rules() if best in ("", rule.metric)]
     if not best and len(rules) != 1:
         raise ValueError(f"{run.path} was not saved with one Best rule: say which, as in --best val_loss:min")
     return rules[0] if rules else parse_best(best)
 
 
-def _best_of(run: Run, best: str) -> Committed:
-    order = Order.of(run)
-    rule = _rule_for(run, order, best)
+def winners_of(run: Run, order: Order, rule: Best) -> list[Committed]:
+    """A rule's winners in this directory, the best first. It raises if there is none."""
     if not (winners := order.best(rule)):
         known = sorted({name for each in order.committed if is_usable(each) for name in each.checkpoint.metrics})
         raise NoCheckpointError(
@@ -95,4 +90,4 @@ def _best_of(run: Run, best: str) -> Committed:
         )
     if (entry := elsewhere.better(elsewhere.recorded(run), order, rule)) is not None:
         warn(f"the run's best {rule.metric} is step {entry.step}, which lies in {elsewhere.describe(entry)}")
-    return winners[0]
+    return winners

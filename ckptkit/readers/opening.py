@@ -53,7 +53,7 @@ class Selection:
 
         if or_backup and isinstance(place, File):
             return backup_fallback.read_intact(session.storage, place.path, read_version)
-        with _explaining(self.found):
+        with explaining(self.found):
             return read_version(place.path)
 
     def _read_unchanged(self, found: Format, use: Callable[[Format], T]) -> T:
@@ -82,13 +82,13 @@ def select(place: File | Folder, wanted: Wanted) -> Selection:
     key = wanted.key
     while chosen is not found:
         found = chosen
-        with _explaining(found):
+        with explaining(found):
             chosen, key = found.select(key, weights=wanted.weights)
     return Selection(chosen, wanted._replace(key=key))
 
 
 @contextmanager
-def _explaining(found: Format) -> Iterator[None]:
+def explaining(found: Format) -> Iterator[None]:
     """Turn damage into an error that names the checkpoint, and says what to do."""
     try:
         with _as_damage(found):

@@ -73,21 +73,21 @@ class OwnFolder(FolderFormat):
         return (wanted.picker or _pick_newest)(session.storage, self.place.path, use_record, weights=thinned_will_do)
 
     def open(self) -> Tree:
-        return tool_entries.whole_tree(self._opened.enter_context(Contents(self._committed)), self._opened)
+        return tool_entries.whole_tree(self._opened.enter_context(Contents(self.committed)), self._opened)
 
     def outline(self) -> list[Row]:
         return rows_of(self.open().root)
 
     def info(self) -> Mapping[str, Any]:
-        return self._committed.checkpoint.info
+        return self.committed.checkpoint.info
 
     def open_weights(self, key: str | None, rank: int = 0, world_size: int = 1) -> SavedWeights:
-        record, manifest = self._committed, self._committed.manifest
+        record, manifest = self.committed, self.committed.manifest
         if (weights := tool_entries.open_weights(record, key, self._opened)) is not None:
             return weights
-        if is_in_weights := _is_in_weights(record, key):
+        if in_weights := is_in_weights(record, key):
             record.require_weights()
-        is_weights_entry = is_in_weights and key in (None, manifest.weights_entry)
+        is_weights_entry = in_weights and key in (None, manifest.weights_entry)
         contents = self._opened.enter_context(Contents(record, weights_only=is_weights_entry))
         dotted = key or next(iter(contents.entries), "model")
         name = max((each for each in contents.entries if f"{dotted}.".startswith(f"{each}.")), key=len, default="")
@@ -112,7 +112,7 @@ class OwnFolder(FolderFormat):
         return SavedWeights(record.path, state, node, contents, is_rank_specific, warnings, record)
 
     @property
-    def _committed(self) -> Committed:
+    def committed(self) -> Committed:
         assert isinstance(self.record, Committed), "only what `choose` gives can be opened"
         return self.record
 
@@ -128,16 +128,13 @@ def drop_unsaved(contents: Contents) -> list[str]:
     ]
 
 
-def _pick_newest(storage: Storage, path: str, read: Callable[[Committed], T], *, weights: bool) -> T:
-    """Read one checkpoint, or the newest good one of a run."""
+def read_at(
+    storage: Storage, path: str, read: Callable[[Committed], T], *, weights: bool, step: int | None = None
+) -> T:
+    """Read the checkpoint at a path. Of a run, that is its newest good one, or the best save of `step`."""
     if is_checkpoint_directory(storage, path):
         choice = read_one(inspect(storage, path), read)
-    elif (later := elsewhere.newer_in_mirror(Run(storage, path))) is not None:
-        raise NoCheckpointError(
-            f"the run's newest checkpoint is step {later.step}, which lies in its mirror {elsewhere.describe(later)} "
-            f"and not in {path}: read it from there"
-        )
-    elif (newest := choose(Run(storage, path), read, weights=weights)) is not None:
+    elif (newest := choose(Run(storage, path), read, step=step, weights=weights)) is not None:
         choice = newest
     else:
         raise NoCheckpointError(f"there is no checkpoint in {path}")
@@ -146,14 +143,24 @@ def _pick_newest(storage: Storage, path: str, read: Callable[[Committed], T], *,
     return choice.contents
 
 
+def _pick_newest(storage: Storage, path: str, read: Callable[[Committed], T], *, weights: bool) -> T:
+    """Read one checkpoint, or the newest good one of a run, unless the run's mirror is known to have a newer one."""
+    if not is_checkpoint_directory(storage, path) and (later := elsewhere.newer_in_mirror(Run(storage, path))):
+        raise NoCheckpointError(
+            f"the run's newest checkpoint is step {later.step}, which lies in its mirror {elsewhere.describe(later)} "
+            f"and not in {path}: read it from there"
+        )
+    return read_at(storage, path, read, weights=weights)
+
+
 def _takes_weights_only(run: Run, wanted: Wanted) -> bool:
     """Whether a weights-only checkpoint of the run will do: it has what is wanted, or the run has no other kind."""
     if not wanted.weights:
         return not any(is_usable(each) and not each.checkpoint.weights_only for each in run.records().values())
     newest = None if wanted.key is None else next(iter(Order.of(run)), None)
-    return not isinstance(newest, Committed) or _is_in_weights(newest, wanted.key)
+    return not isinstance(newest, Committed) or is_in_weights(newest, wanted.key)
 
 
-def _is_in_weights(record: Committed, key: str | None) -> bool:
+def is_in_weights(record: Committed, key: str | None) -> bool:
     entry = record.manifest.weights_entry
     return key is None or (entry is not None and f"{key}.".startswith(f"{entry}."))

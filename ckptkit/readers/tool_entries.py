@@ -33,6 +33,16 @@ def whole_tree(contents: Contents, opened: ExitStack) -> Tree:
 
 def open_weights(record: Committed, key: str | None, opened: ExitStack) -> SavedWeights | None:
     """The model, or the part that `key` names, if it lies in a tool's files. None if it does not."""
+    if (entry := entry_with(record, key)) is None:
+        return None
+    with checked_folder(record, entry, opened) as folder:
+        found, inner_key = select_model(folder, key_within(entry, key))
+        found.check_for_reading()
+        return replace(found.open_weights(inner_key), checkpoint=record)
+
+
+def entry_with(record: Committed, key: str | None) -> str | None:
+    """The tool's entry that holds the model, or the part that `key` names. None if no tool's does."""
     if key is not None:
         entries = sorted((each for each in record.tool_entries if f"{key}.".startswith(f"{each}.")), key=len)[-1:]
     else:
@@ -42,13 +52,19 @@ def open_weights(record: Committed, key: str | None, opened: ExitStack) -> Saved
             f"{record.path} has no weights entry, and other tools' files under {', '.join(map(repr, entries))}: "
             "pick one with `export --key`, or with load_weights(entry=...)"
         )
-    if not entries:
-        return None
-    view = CheckedView(record, entries[0])
+    return next(iter(entries), None)
+
+
+def key_within(entry: str, key: str | None) -> str | None:
+    return (key or "")[len(entry) + 1 :] or None
+
+
+@contextmanager
+def checked_folder(record: Committed, entry: str, opened: ExitStack) -> Iterator[Folder]:
+    """A tool's files, of which every byte is checked as it is read. They stay readable until `opened` closes."""
+    view = CheckedView(record, entry)
     with _only_our_damage(view):
-        found, inner_key = select_model(_root_of(view, opened), (key or "")[len(entries[0]) + 1 :] or None)
-        found.check_for_reading()
-        return replace(found.open_weights(inner_key), checkpoint=record)
+        yield _root_of(view, opened)
 
 
 def select_model(folder: Folder, key: str | None) -> tuple[Format, str | None]:

@@ -1,6 +1,9 @@
 """Which of a model's values `export` writes, and under which names."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.readers import own_tree
@@ -33,6 +36,17 @@ def plain_tensors(saved: SavedWeights) -> tuple[dict[str, LazyTensor], list[str]
     tensors = dict(without_average(tensors))
     plain = guess_plain_keys(list(tensors))
     return {plain[name]: tensor for name, tensor in tensors.items()}, left_out
+
+
+def ties_in(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+    """For each further name of a tied tensor, its first name."""
+    first_names: dict[LazyTensor, str] = {}
+    return {name: kept for name, each in tensors.items() if (kept := first_names.setdefault(each, name)) != name}
+
+
+def can_convert(dtype: torch.dtype) -> bool:
+    """Whether --dtype applies. torch cannot convert the dtypes that pack two numbers into a byte."""
+    return dtype.is_floating_point and not str(dtype).endswith("_x2")
 
 
 def _is_packed(name: Any, value: Any) -> bool:

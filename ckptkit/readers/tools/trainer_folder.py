@@ -18,13 +18,18 @@ from ckptkit.readers.tools.listing import Folder
 from ckptkit.readers.tools.neighbours import Neighbours
 from ckptkit.readers.tools.parts import ADAPTER_CONFIG
 from ckptkit.run.formats.bounded_json import LimitError, is_count
+from ckptkit.run.rules import Best
 
 FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 TRAINING_STATE = re.compile(r"(rank\d+-of-\d+-)?(optimizer|scheduler|scaler|rng_state).*")
 """The start of the path of anything that only a resume needs."""
 
-STATE_FILE, _ARGUMENTS, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
+STATE_FILE, ARGUMENTS_FILE, _SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
 _ADAPTER = "adapter_model.safetensors"
+_WANTED_ARGUMENTS = (
+    *("save_only_model", "save_on_each_node", "distributed_state", "fp16", "save_strategy", "save_steps"),
+    *("metric_for_best_model", "greater_is_better"),
+)
 _OPTIMIZER = re.compile(r"optimizer(\.pt(_[0-9_]+)?|\.bin|_0(_rank[0-9]+\.bin)?)|rank\d+-of-\d+-optimizer\.pt")
 _RANK_OPTIMIZER = re.compile(r"rank[0-9]+-of-([0-9]{1,6})-optimizer\.pt")
 _RNG = re.compile(r"rng_state_([0-9]{1,6})\.pth")
@@ -52,13 +57,39 @@ class TrainerFolder(CompositeFolder):
         return item.as_weights_only() if self._is_weights_only else item
 
     def missing_parts(self) -> list[Problem]:
-        problems = self._state_problems()
-        if not self._has_weights():
-            problems.append(Problem("model.safetensors", "the weights are missing"))
-        problems += self._missing_adapters()
+        problems = self.missing_weights()
         if not self._is_weights_only:
             problems += self._missing_optimizer() + self._missing_generators() + self._missing_scaler()
         return problems
+
+    def missing_weights(self) -> list[Problem]:
+        """The missing parts that matter even to a reader who wants only the model."""
+        problems = self._state_problems()
+        if not self._has_weights():
+            problems.append(Problem("model.safetensors", "the weights are missing"))
+        return problems + self._missing_adapters()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What Trainer logged at this very step. Like `best_step`, it needs a state that can be read."""
+        history = children_of(self._state.get("log_history")).values()
+        logs = (each for each in history if isinstance(each, dict) and each.get("step") == self._state["global_step"])
+        return {name: value for each in logs for name, value in each.items() if type(value) in (int, float)}
+
+    @property
+    def best_step(self) -> int | None:
+        """The step of Trainer's best model so far. Only its folder's name counts, since a run may have been moved."""
+        if named := FOLDER.fullmatch(re.split(r"[/\\]", str(self._state.get("best_model_checkpoint")))[-1]):
+            return int(named[1])
+        return step if is_count(step := self._state.get("best_global_step")) else None
+
+    @property
+    def best_rule(self) -> Best | None:
+        """The rule that `metric_for_best_model` and `greater_is_better` make."""
+        if not isinstance(metric := self._arguments.get("metric_for_best_model"), str):
+            return None
+        mode: Any = "max" if self._arguments.get("greater_is_better") is True else "min"
+        return Best(f"eval_{metric.removeprefix('eval_')}", mode)
 
     def is_unfinished_first_save(self) -> bool:
         """Whether Trainer never got to write its state here, and nothing shows that it saved before."""
@@ -89,9 +120,8 @@ class TrainerFolder(CompositeFolder):
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
-        wanted = ("save_only_model", "save_on_each_node", "distributed_state", "fp16", "save_strategy", "save_steps")
         with suppress(FileNotFoundError, FormatError, UnsupportedStateError):
-            return identify(self.place.file(_ARGUMENTS)).read_entries(wanted)
+            return identify(self.place.file(ARGUMENTS_FILE)).read_entries(_WANTED_ARGUMENTS)
         return {}
 
     def _state_problems(self) -> list[Problem]:
@@ -176,5 +206,5 @@ class TrainerFolder(CompositeFolder):
 def _has_own_files(folder: Folder) -> bool:
     """Whether a folder is a checkpoint of Trainer's, unlike its output directory, which has the same state file."""
     names = folder.entries
-    is_trainers = STATE_FILE in names or _ARGUMENTS in names
+    is_trainers = STATE_FILE in names or ARGUMENTS_FILE in names
     return is_trainers and bool(FOLDER.fullmatch(folder.name) or any(map(TRAINING_STATE.fullmatch, names)))
