@@ -8,9 +8,11 @@ import threading
 import zlib
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
+
+from tests.loopback import LoopbackServer
 
 # Whatever its token, gcsfs would ask the metadata address what kind of machine this is.
 os.environ.update(NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="true")
@@ -25,30 +27,16 @@ class Blob:
     updated: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
 
 
-class Store(ThreadingHTTPServer):
+class Store(LoopbackServer):
     """One bucket. With `has_folders`, a file makes the folders above it, and they stay when it goes."""
 
-    request_queue_size = 128
-
     def __init__(self, has_folders):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.has_folders, self.blobs, self.folders = has_folders, {}, set()
         self.requests = []
         self.fault = lambda line: None
         """Gives a status to refuse a request with, or "lost reply", or None."""
         self.turn = threading.RLock()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        """Clients hang up when they no longer need an answer."""
 
     def put(self, key, blob):
         with self.turn:
@@ -99,7 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
 
 
-def _range(data, header):
+def byte_range(data, header):
     first, last = map(int, header.removeprefix("bytes=").split("-"))
     piece = data[first : last + 1]
     return 206, {"Content-Range": f"bytes {first}-{first + len(piece) - 1}/{len(data)}"}, piece
@@ -140,7 +128,7 @@ class Google(Store):
             self.put(rest[-1], self.blobs.pop(key))
             return self._json(self._describe(rest[-1]))
         if query.get("alt") == "media":
-            return _range(self.blobs[key].data, headers["Range"])
+            return byte_range(self.blobs[key].data, headers["Range"])
         return self._json(self._describe(key))
 
     def _describe(self, key):
@@ -285,7 +273,7 @@ class Azure(Store):
             return 202, {}, b""
         if method == "HEAD":
             return 200, found | {"x-ms-meta-is_directory": "false"}, self.blobs[key].data
-        status, where, piece = _range(self.blobs[key].data, headers["x-ms-range"])
+        status, where, piece = byte_range(self.blobs[key].data, headers["x-ms-range"])
         return status, found | where, piece
 
     def _list(self, prefix, delimiter):

@@ -5,7 +5,9 @@ import socket
 import struct
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.loopback import LoopbackServer
 
 FAULTS = ["500", "503", "reset", "cut body", "lost reply"]
 
@@ -20,29 +22,16 @@ _CODES = {
 _CHUNK = 1 << 20
 
 
-class FaultyProxy(ThreadingHTTPServer):
+class FaultyProxy(LoopbackServer):
     """`fault(request)` names what happens to a request, or gives None. `bandwidth` is for each connection."""
 
-    request_queue_size = 128
-
     def __init__(self, upstream_port, bandwidth=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.port, self.upstream_port, self.bandwidth = self.server_address[1], upstream_port, bandwidth
+        super().__init__(_Handler)
+        self.upstream_port, self.bandwidth = upstream_port, bandwidth
         self.fault = lambda request: None
         self.requests = []
         self.at_once = self.most_at_once = 0
         self.counting = threading.Lock()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        """Clients hang up when they give up."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -21,7 +21,7 @@ _CLEAN_UP_SECONDS = 1.0
 # By name, since no driver is imported here.
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ClientAuthenticationError", "RefreshError"}
 _BAD_CERTIFICATE = {"SSLCertVerificationError", "ClientConnectorCertificateError"}
-_TIMED_OUT = {"TimeoutError", "ReadTimeoutError", "ConnectTimeoutError"}
+_TIMED_OUT = {"TimeoutError", "ReadTimeoutError", "ConnectTimeoutError", "TimeoutException"}
 _CONNECTION_LOST = {
     *("ConnectionError", "HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # Python, botocore
     *("ClientConnectionError", "ClientPayloadError", "gaierror"),  # aiohttp
@@ -100,9 +100,9 @@ def status_of(error: BaseException) -> tuple[int | None, str | None]:
         response: Any = getattr(each, "response", None)
         if isinstance(response, dict):
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {}).get("Code")
-        for attribute in ("status_code", "status", "code"):
+        for holder, attribute in ((each, "status_code"), (each, "status"), (each, "code"), (response, "status_code")):
             # Google's gRPC errors have an HTTPStatus.
-            if isinstance(status := getattr(each, attribute, None), int) and 400 <= status < 600:
+            if isinstance(status := getattr(holder, attribute, None), int) and 400 <= status < 600:
                 return status, None
     return None, None
 

@@ -54,6 +54,7 @@ def _open_store(scheme: str, url: Url, options: dict[str, Any], longest_outage: 
     # Here, since these imports take longer than a whole `ckptkit verify` of a small directory.
     from ckptkit.storage.azure import AzureStorage
     from ckptkit.storage.gcs import GoogleStorage
+    from ckptkit.storage.hub import HubStorage
     from ckptkit.storage.remote import RemoteStorage, check_driver
     from ckptkit.storage.retries import Retrier
     from ckptkit.storage.s3 import S3Storage
@@ -80,6 +81,7 @@ def _open_store(scheme: str, url: Url, options: dict[str, Any], longest_outage: 
         **dict.fromkeys(("s3", "s3a"), S3Storage),
         **dict.fromkeys(("gs", "gcs"), GoogleStorage),
         **dict.fromkeys(("abfs", "abfss", "az"), AzureStorage),
+        "hf": HubStorage,
     }
     path = url.shown_start + address
     return kinds.get(scheme, RemoteStorage)(url, path, options, Retrier(longest_outage, redact)), path
