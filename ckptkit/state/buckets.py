@@ -37,7 +37,7 @@ def to_record(state: Mapping[str, Any]) -> dict[str, Any]:
     """What each DDP around the state's modules has learnt, by the name of its first module with parameters."""
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return {}
-    modules = list(modules_in(leaves(state)))
+    modules = list(modules_in(leaves(state, tensors=False)))
     return {
         name: {
             "ranks": ddp.process_group.size(),
@@ -62,7 +62,7 @@ def plan_restore(plan: Plan, state: Mapping[str, Any], records: Mapping[str, Any
     """Plan the replay. `ranks` are those that restore together, which must include all of a DDP's."""
     if not records or len(ranks) == 1:
         return
-    found = list(modules_in(leaves(state)))
+    found = list(modules_in(leaves(state, tensors=False)))
     modules, wrappers = dict(found), _wrappers_of(found)
     for name in filter(modules.__contains__, records):
         record = {**records[name], "order": list(map(int, records[name]["order"]))}

@@ -210,10 +210,11 @@ class Encoder:
             return self.restricted(tensor, path)
         table = self.table
         outer = table.scan_for_nan, table.spread
-        if is_parameter := isinstance(tensor, nn.Parameter):
+        is_subclass = type(tensor) is not Tensor  # asked first, since the other two questions are slow
+        if is_parameter := is_subclass and isinstance(tensor, nn.Parameter):
             table.scan_for_nan, table.spread = True, max(table.spread, Spread.REPLICATED)
         node: dict[str, Any]
-        if type(tensor) is not Tensor and is_dtensor(tensor):
+        if is_subclass and is_dtensor(tensor):
             node = self._shard(tensor, path)
         elif tensor.is_sparse:
             node = {"type": "sparse", "shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}

@@ -74,7 +74,7 @@ def _is_for_inference(parameter: Tensor) -> bool:
 
 def _parameters(state: Mapping[str, Any]) -> Iterator[tuple[str, Tensor, _Start]]:
     """Each parameter of a state with its name and its start, which is noted now if it has none."""
-    found = [(path, leaf) for path, leaf in leaves(state) if isinstance(leaf, nn.Module | nn.Parameter)]
+    found = [(path, leaf) for path, leaf in leaves(state, tensors=False) if isinstance(leaf, nn.Module | nn.Parameter)]
     for _, leaf in found if parallelism.is_possible() else ():
         if isinstance(leaf, nn.Module):
             parallelism.reshard(leaf)

@@ -38,7 +38,7 @@ class Reach:
     """Tells a loop whether a save of this state must be put off. It walks the state once, so each answer is cheap."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        found = list(leaves(state)) if _FSDP in sys.modules else []
+        found = list(leaves(state, tensors=False)) if _FSDP in sys.modules else []
         modules = ((path, leaf) for path, leaf in found if isinstance(leaf, nn.Module))
         has_optimizer = any(isinstance(leaf, Optimizer) for _, leaf in found)
         self._sharded = [(path, each) for path, leaf in modules if has_optimizer for each in _sharded_modules(leaf)]
@@ -120,7 +120,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def elements_of(gradient: Tensor) -> Tensor:
     """The dense tensor in which this rank keeps a gradient's values."""
-    if type(gradient) is not Tensor and is_dtensor(gradient):
+    if is_dtensor(gradient):
         return torch_private.local_tensor(gradient)
     return torch_private.sparse_parts(gradient)[1] if gradient.is_sparse else gradient
 

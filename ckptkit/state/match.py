@@ -56,7 +56,8 @@ def match(
 def _is_anchor(value: Any) -> bool:
     """Whether other code holds on to a value, so that putting a new object in its place would restore nothing."""
     if isinstance(value, Tensor):
-        return isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
+        is_parameter = type(value) is not Tensor and isinstance(value, nn.Parameter)  # the second is slow
+        return is_parameter or (value.requires_grad and value.is_leaf)
     return isinstance(value, SavedObject) or type(value) in rng.GENERATOR_KINDS or is_stateful(value)
 
 

@@ -41,7 +41,7 @@ def has_dtensors(value: Any) -> bool:
 
 def dtensors_in(value: Any) -> Iterator[Any]:
     """The DTensors that an entry of a state holds, directly or as parameters."""
-    for _, leaf in leaves(value):
+    for _, leaf in leaves(value, tensors=False):
         tensors = leaf.parameters() if isinstance(leaf, nn.Module) else [leaf]
         if isinstance(leaf, Optimizer):
             tensors = [parameter for group in leaf.param_groups for parameter in group["params"]]
@@ -50,7 +50,7 @@ def dtensors_in(value: Any) -> Iterator[Any]:
 
 def is_divided(value: Any) -> bool:
     """Whether other ranks hold parts of this entry of a state."""
-    found = (leaf for _, leaf in leaves(value, markers=True))
+    found = (leaf for _, leaf in leaves(value, markers=True, tensors=False))
     return any(isinstance(leaf, PerRank) or is_zero(leaf) for leaf in found) or has_dtensors(value)
 
 

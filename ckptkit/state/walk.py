@@ -22,6 +22,7 @@ SCALARS = frozenset({type(None), bool, int, float, str})
 NAMESPACES = (Namespace, SimpleNamespace)
 SEQUENCES = (list, tuple, deque)
 
+_SCALARS_AND_TENSOR = SCALARS | {Tensor}
 _SPARE_CONTAINERS, _MOST_REPEATS = 1_000_000, 64
 
 # What Accelerate's `prepare` and Fabric's `setup` return, and the attribute that holds the object itself.
@@ -58,7 +59,7 @@ class SavedObject:
 
 
 def show(path: Path) -> str:
-    return "state" + "".join(f"[{key!r}]" for key in path)
+    return "state" + "".join([f"[{key!r}]" for key in path])
 
 
 def is_stateful(value: Any) -> bool:
@@ -113,13 +114,14 @@ def holds_only_scalars(items: Iterable[Any]) -> bool:
     return SCALARS.issuperset(map(type, items))
 
 
-def branches(contents: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
-    """The keys and values among a container's `children` that are not plain scalars."""
+def branches(contents: Mapping[Any, Any], *, tensors: bool = True) -> Iterator[tuple[Any, Any]]:
+    """The keys and values among a container's `children` that are not plain scalars. For `tensors`, see `leaves`."""
+    skipped = SCALARS if tensors else _SCALARS_AND_TENSOR
     if type(contents) is _ByPosition:
-        items: Iterable[Any] = () if holds_only_scalars(contents.sequence) else enumerate(contents.sequence)
+        items: Iterable[Any] = () if skipped.issuperset(map(type, contents.sequence)) else enumerate(contents.sequence)
     else:
         items = contents.items()
-    return (item for item in items if type(item[1]) not in SCALARS)
+    return (item for item in items if type(item[1]) not in skipped)
 
 
 def children(value: Any) -> Mapping[Any, Any] | None:
@@ -137,9 +139,13 @@ def children(value: Any) -> Mapping[Any, Any] | None:
 
 
 def leaves(
-    value: Any, path: Path = (), *, markers: bool = False, containers: bool = False
+    value: Any, path: Path = (), *, markers: bool = False, containers: bool = False, tensors: bool = True
 ) -> Iterator[tuple[Path, Any]]:
-    """Everything in `value` but plain scalars and containers, unless those are asked for. No object is entered."""
+    """Everything in `value` but plain scalars and containers, unless those are asked for. No object is entered.
+
+    tensors: whether plain tensors in containers are wanted. Parameters and other subclasses always are. A state may
+    have tens of thousands, so a search for anything else is many times faster without them.
+    """
     root, seen, repeats = (value, path), set[int](), 0
 
     def visit(value: Any, path: Path, ancestors: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
@@ -156,8 +162,11 @@ def leaves(
                 check_sharing(*root)
             seen.add(id(value))
             ancestors = (*ancestors, id(value))
-            for key, child in branches(contents):
-                yield from visit(child, (*path, key), ancestors)
+            for key, child in branches(contents, tensors=tensors):
+                if type(child) is Tensor:
+                    yield (*path, key), child
+                else:
+                    yield from visit(child, (*path, key), ancestors)
 
     return visit(value, path, ())
 
@@ -177,7 +186,7 @@ def check_sharing(value: Any, path: Path) -> None:
         sizes[id(value)] = value, 1, 0  # for a cycle; and held, so that its id stays its own
         stored += len(contents)
         containers, items = 1, len(contents)
-        for key, child in branches(contents):
+        for key, child in branches(contents, tensors=False):
             if not isinstance(child, Tensor):
                 inner = measure(child, (*path, key))
                 containers, items = containers + inner[0], items + inner[1]

@@ -15,7 +15,7 @@ from ckptkit.state.libraries import is_instance
 
 
 def is_dtensor(value: Any) -> bool:
-    return is_instance(value, "torch.distributed.tensor", "DTensor")
+    return type(value) is not Tensor and is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 def local_box(like: Any, shape: Sequence[int] | None = None) -> Box | None:
