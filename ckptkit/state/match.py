@@ -240,7 +240,8 @@ class _Matcher:
         return self._filled_from.setdefault(identity, saved) is saved
 
     def _tensor(self, live: Tensor, saved: Tensor, path: Path, fixed: bool, any_shape: bool) -> Any:
-        if is_lazy(live) or is_lazy(saved):
+        are_plain = type(live) is type(saved) is Tensor
+        if not are_plain and (is_lazy(live) or is_lazy(saved)):
             if not is_lazy(live):
                 self.plan.conflict(f"{show(path)} was not yet initialised when it was saved")
             elif not is_lazy(saved):

@@ -97,8 +97,12 @@ def about_module(module: nn.Module) -> dict[str, Any]:
 
 def saves_no_parameter(module: nn.Module, state: Any) -> bool:
     """Whether a module has parameters, and its state has no element of them, as with ZeRO-3's placeholders."""
+    if not isinstance(state, Mapping):
+        return False
+    if (first := address_of(next(module.parameters(), None))) and first in map(address_of, state.values()):
+        return False  # the usual case, which needs no look at the others
     parameters = list(module.parameters())
-    if not parameters or any(map(is_lazy, parameters)) or not isinstance(state, Mapping):
+    if not parameters or any(map(is_lazy, parameters)):
         return False
     names = Unwrapped(module)
     buffers = {names.key(key) for key, _ in module.named_buffers(remove_duplicate=False)}

@@ -51,6 +51,7 @@ class Unwrapped:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         self._wrappers = [(kind, child) for *name, child in _WRAPPERS if (kind := loaded_class(*name))]
+        self._wrapper_kinds = tuple(kind for kind, _ in self._wrappers)
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", root)}
 
     @property
@@ -81,7 +82,9 @@ class Unwrapped:
                     yield self.key(f"{prefix}.{name}" if prefix else name), parameter
 
     def _wrapped_child(self, module: nn.Module) -> str | None:
-        return next((child for kind, child in self._wrappers if isinstance(module, kind)), None)
+        if not isinstance(module, self._wrapper_kinds):
+            return None
+        return next(child for kind, child in self._wrappers if isinstance(module, kind))
 
     def _follow(self, prefix: str) -> tuple[str, nn.Module | None]:
         if prefix not in self._prefixes:
