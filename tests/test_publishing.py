@@ -52,7 +52,7 @@ def output(model):
     return logits
 
 
-def trained(directory, model, steps=8, **settings):
+def trained(directory, model, steps=8, attached=False, **settings):
     """Trains with a real Trainer, and gives the model's output at each step."""
     outputs, data = {}, language_model()[1]
 
@@ -72,6 +72,8 @@ def trained(directory, model, steps=8, **settings):
         compute_metrics=lambda _: {"score": SCORES[trainer.state.global_step]},
         callbacks=[Witness()],
     )
+    if attached:
+        ckptkit.attach(trainer)
     trainer.train()
     return outputs
 
@@ -170,6 +172,19 @@ def test_the_mean_of_a_trainers_checkpoints(run, outputs, tmp_path, options, ste
         assert_same(mean, (first[name] + second[name]) / 2)
 
 
+def test_an_attached_trainers_run_is_exported_through_its_checksums(run, tmp_path):
+    outputs = trained(run, base(), attached=True, eval_strategy="steps", eval_steps=2, metric_for_best_model="score")
+    out, newest = tmp_path / "out", run / "checkpoint-8"
+    for source, options, step in [(run, [], 8), (run, ["--best"], 4), (run / "checkpoint-6", [], 6)]:
+        assert export(source, out, "--force", *options) == ""
+        assert names_in(out) == ["config.json", "generation_config.json", "model.safetensors", *TOKENIZER]
+        assert_same(output(loaded(out)), outputs[step])
+    flip_bit(newest / "tokenizer.json", 20)
+    assert "using step 6 instead" in export(run, out, "--force")
+    assert "using steps 4, 6 instead" in export(run, out, "--force", "--average=2")
+    assert command("export", newest, out, "--force")[0] == 1
+
+
 def adapted(folder):
     return peft.PeftModel.from_pretrained(base(), folder)
 
@@ -184,8 +199,9 @@ def test_a_trainers_one_adapter_loads_from_the_top_whatever_its_name(run, tmp_pa
     assert "peft cannot load an adapter from shards" in command("export", run, out, "--max-shard-size=99", "--force")[2]
 
 
-def test_several_adapters_keep_their_folders_and_one_can_be_named(run, tmp_path):
-    outputs = trained(run, model := with_adapters("default", "other"), 2)
+@pytest.mark.parametrize("attached", [False, True])
+def test_several_adapters_keep_their_folders_and_one_can_be_named(run, tmp_path, attached):
+    outputs = trained(run, model := with_adapters("default", "other"), 2, attached)
     model.set_adapter("other")
     export(run, tmp_path / "all")
     assert_same(output(adapted(tmp_path / "all")), outputs[2])

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
+from ckptkit.readers.candidates import trainers_rule
 from ckptkit.readers.own_format import read_at
 from ckptkit.readers.tools.interface import Picker
 from ckptkit.run import elsewhere
@@ -75,6 +76,9 @@ def refuse_if_elsewhere(run: Run, best: str | None, command: Callable[[str], Seq
 
 
 def rule_for(run: Run, order: Order, best: str) -> Best:
+    """The rule that the value of --best means. Without a metric it is that of the run's Trainer, or the run's own."""
+    if (trainers := trainers_rule(order)) is not None and best in ("", trainers.metric):
+        return trainers
     rules = [rule for rule in order.recorded_rules() if best in ("", rule.metric)]
     if not best and len(rules) != 1:
         raise ValueError(f"{run.path} was not saved with one Best rule: say which, as in --best val_loss:min")

@@ -1,6 +1,7 @@
 """The checkpoints of a run, ckptkit's or Trainer's, in the order in which `export` tries them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -8,10 +9,13 @@ from ckptkit.errors import DamageError, NoCheckpointError, abbreviate
 from ckptkit.readers import nan_search
 from ckptkit.readers.own_format import OwnFolder, is_in_weights
 from ckptkit.readers.scope import Scope
+from ckptkit.readers.tool_entries import checked_folder
 from ckptkit.readers.tools.listing import File, Folder
 from ckptkit.readers.tools.trainer_folder import FOLDER, TrainerFolder
+from ckptkit.run.formats.tool_paths import TRAINER
 from ckptkit.run.order import Order
 from ckptkit.run.records import Committed, Record, is_usable
+from ckptkit.run.rules import Best
 
 _HAS_NAN = "has NaN"
 
@@ -49,6 +53,16 @@ def _fault_of(record: Record) -> str | None:
     if not is_usable(record):
         return "is damaged" + (f" ({DamageError(*record.problems)})" if record.problems else "")
     return _HAS_NAN if record.checkpoint.has_nan else None
+
+
+def trainers_rule(order: Order) -> Best | None:
+    """The rule by which the Trainer of an attached run chooses its best model. None for any other run."""
+    for record in order.committed:
+        if TRAINER not in record.tool_entries:
+            break
+        with suppress(DamageError), ExitStack() as opened, checked_folder(record, TRAINER, opened) as folder:
+            return TrainerFolder(folder).best_rule
+    return None
 
 
 class TrainerRun:

@@ -163,4 +163,6 @@ def _takes_weights_only(run: Run, wanted: Wanted) -> bool:
 
 def is_in_weights(record: Committed, key: str | None) -> bool:
     entry = record.manifest.weights_entry
-    return key is None or (entry is not None and f"{key}.".startswith(f"{entry}."))
+    if key is None or entry is None:
+        return key is None
+    return f"{key}.".startswith(f"{entry}.") or tool_entries.entry_with(record, key) == entry

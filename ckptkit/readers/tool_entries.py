@@ -21,6 +21,7 @@ from ckptkit.readers.tools.plain_folder import PlainFolder
 from ckptkit.readers.tools.saved_weights import SavedWeights
 from ckptkit.run.checked_view import CheckedView
 from ckptkit.run.contents import Contents
+from ckptkit.run.formats import tool_paths
 from ckptkit.run.records import Committed
 
 
@@ -45,6 +46,8 @@ def entry_with(record: Committed, key: str | None) -> str | None:
     """The tool's entry that holds the model, or the part that `key` names. None if no tool's does."""
     if key is not None:
         entries = sorted((each for each in record.tool_entries if f"{key}.".startswith(f"{each}.")), key=len)[-1:]
+        if not key.startswith("$"):  # the entries of `attach` have such names, which a user need not know
+            entries = entries or [each for each in record.tool_entries if each in tool_paths.FRAMEWORKS]
     else:
         entries = [each for each in record.tool_entries if record.manifest.weights_entry in (None, each)]
     if len(entries) > 1:
@@ -56,7 +59,8 @@ def entry_with(record: Committed, key: str | None) -> str | None:
 
 
 def key_within(entry: str, key: str | None) -> str | None:
-    return (key or "")[len(entry) + 1 :] or None
+    """What remains of `key` within the entry that `entry_with` gave for it."""
+    return None if key in (None, entry) else str(key).removeprefix(f"{entry}.")
 
 
 @contextmanager

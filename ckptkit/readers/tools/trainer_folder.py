@@ -74,7 +74,8 @@ class TrainerFolder(CompositeFolder):
         """What Trainer logged at this very step. Like `best_step`, it needs a state that can be read."""
         history = children_of(self._state.get("log_history")).values()
         logs = (each for each in history if isinstance(each, dict) and each.get("step") == self._state["global_step"])
-        return {name: value for each in logs for name, value in each.items() if type(value) in (int, float)}
+        logged = (item for each in logs for item in each.items() if item[0] != "step")
+        return {name: value for name, value in logged if type(value) in (int, float)}
 
     @property
     def best_step(self) -> int | None:
