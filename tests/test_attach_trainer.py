@@ -6,6 +6,7 @@ import shutil
 import signal
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ import torch
 import ckptkit
 from ckptkit import Best, Last
 from tests import trainer_jobs
-from tests.support import command, flip_bit, step_dirs
+from tests.fixtures import DIRECTORY, framework
+from tests.support import command, flip_bit, problems, step_dirs
 from tests.trainer_jobs import job
 
 slow = pytest.mark.slow
@@ -245,6 +247,56 @@ def test_a_subclass_finds_its_files_where_it_wrote_them(train, run):
     assert (run / "checkpoint-2/copy.bak").read_bytes() == (run / "checkpoint-2/model.safetensors").read_bytes() != b""
 
 
+def sft_trainer(model, settings, train_dataset, eval_dataset, **arguments):
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(20)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+    rows = datasets.Dataset.from_list([{"input_ids": train_dataset[n]["input_ids"].tolist()} for n in range(22)])
+    config = trl.SFTConfig(**settings, bf16=False, gradient_checkpointing=False)
+    return trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer, **arguments)
+
+
+@slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_trls_trainer(train, run, tmp_path, lora):
+    settings = {"make": sft_trainer, "data": "fixed", "lora": lora}
+    expected = train(tmp_path / "plain", attach=False, **settings).weights
+    assert train(events={3: "kill"}, **settings) is None
+    train(events={7: TERM}, **settings)
+    resumed = train(**settings)
+    assert (resumed.steps[0], resumed.weights, resumed.warnings) == (8, expected, [])
+    assert sorted(os.listdir(tmp_path / "plain")) == sorted({*step_dirs(run)} - {"checkpoint-7"})
+
+
+def sharded_trainer(model, settings, **arguments):
+    """Accelerate refuses FSDP without an accelerator, though all that it then calls works on gloo."""
+    import accelerate
+
+    trainer = trainer_jobs.plain_trainer(model, settings, **arguments)
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, state_dict_type="SHARDED_STATE_DICT", reshard_after_forward=True
+    )
+    state = trainer.accelerator.state
+    state.distributed_type, state.fsdp_plugin, trainer.is_fsdp_enabled = accelerate.DistributedType.FSDP, plugin, True
+    return trainer
+
+
+@slow
+def test_trainer_with_fsdp(train, run, tmp_path):
+    settings = {"make": sharded_trainer, "ranks": 2, "attach": {"mirror": tmp_path / "mirror"}}
+    expected = train(tmp_path / "unbroken", **settings | {"attach": True}).weights
+    assert train(events={3: "kill"}, **settings) is None
+    train(events={7: TERM}, **settings)
+    shutil.rmtree(run)
+    resumed = train(**settings)
+    assert (resumed.weights, resumed.warnings) == (expected, []) and resumed.steps[0] > 7
+    assert any("fsdp" in name for name in os.listdir(run / "checkpoint-12"))
+
+
 def test_trainers_own_save_at_sigterm_and_the_deadline(train, run, tmp_path):
     expected = train(tmp_path / "unbroken").weights
     assert train(enable_jit_checkpoint=True, events={3: TERM}).error.code == 128 + TERM
@@ -254,8 +306,10 @@ def test_trainers_own_save_at_sigterm_and_the_deadline(train, run, tmp_path):
 
 
 def test_a_stream_is_not_read_again_and_one_that_cannot_be_repeated_goes_on(train, run, tmp_path):
-    train(data="stream", events={8: TERM})
-    assert train(data="stream", events={9: TERM}).read <= 10, "of 18 so far"
+    long = {"data": partial(trainer_jobs.Stream, False, 1000), "max_steps": 200, "save_steps": 200}
+    train(events={100: TERM}, **long)
+    resumed = train(events={101: TERM}, **long)
+    assert resumed.steps == [101] and resumed.read < 50, "of 202"
     train(tmp_path / "replay", data="replay", events={5: TERM})
     resumed = train(tmp_path / "replay", data="replay")
     assert resumed.steps == list(range(6, 13)) and "can't go on" in resumed.warnings[0]
@@ -272,9 +326,69 @@ def test_the_directory_is_a_run_like_any_other(train, run, tmp_path):
     model = trainer_jobs.tiny_model()
     ckptkit.load_weights(run, model)
     assert torch.equal(type(model).from_pretrained(run / "checkpoint-12").lm_head.weight, model.lm_head.weight)
-    for line in (["ls"], ["inspect"], ["pin", "12"], ["copy", tmp_path / "copy"], ["prune", "--last", "1", "--yes"]):
+    for line in (
+        ["ls"],
+        ["inspect"],
+        ["pin", "--step", "12"],
+        ["copy", tmp_path / "copy"],
+        ["prune", "--last", "1", "--yes"],
+    ):
         assert command(line[0], run, *line[1:])[0] == 0, line
     assert folders(run) == numbered(12) and "checkpoint-12" in folders(tmp_path / "copy")
+
+
+def test_an_edit_of_trainers_state_is_named_and_can_be_accepted(train, run, tmp_path):
+    options = {"attach": {"mirror": tmp_path / "mirror"}}
+    train(events={3: TERM}, **options)
+    text = (path := run / "checkpoint-3/trainer_state.json").read_text()
+    path.write_text(text, "utf-8-sig")
+    assert "seal --force" in problems(run)[0] and "BOM" in command("seal", "--force", path.parent)[2]
+    path.write_text(text.replace('"log_history": []', '"log_history": [{"step": 1, "mine": 5}]'))
+    assert command("seal", "--force", path.parent)[0] == 0
+    resumed = train(events={4: TERM}, **options)
+    assert (resumed.steps, resumed.warnings) == ([4], []) and "mine" in (run / "checkpoint-4" / path.name).read_text()
+
+
+def test_the_fixture_resumes(train, run):
+    shutil.copytree(DIRECTORY / "framework", run)
+    assert [(item.step, item.status) for item in ckptkit.verify(run).items] == [(4, "ok"), (2, "ok"), (3, "ok")]
+    resumed = train(resume=str(run / "checkpoint-2"), **framework.SETTINGS)
+    assert (resumed.steps, resumed.warnings) == ([4, 5, 6], [])
+
+
+def watching_writers(model, settings, *, lacks=None, **arguments):
+    """A Trainer whose `large` has the sizes of its large files when its own save returns, and that may lack a name."""
+    import transformers
+
+    trainer = trainer_jobs.plain_trainer(model, settings, **arguments)
+    trainer.large, save_state = [], transformers.TrainerState.save_to_json
+
+    def noting(state, path):
+        folder = os.path.dirname(path)
+        trainer.large.append(
+            [os.path.getsize(f"{folder}/{name}") > 0 for name in ("model.safetensors", "optimizer.pt")]
+        )
+        save_state(state, path)
+
+    transformers.TrainerState.save_to_json = noting
+    if lacks == "method":
+        del transformers.Trainer._push_from_checkpoint
+    elif lacks == "writer":
+        from ckptkit.integrations.trainer import private
+
+        private.WRITERS_OF_WEIGHTS = ()
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("lacks", "written"), [(None, [False, False]), ("writer", [True, False]), ("method", [True, True])]
+)
+def test_large_files_are_left_to_a_thread_unless_a_private_name_is_missing(train, run, lacks, written):
+    settings = {"make": partial(watching_writers, lacks=lacks), "after": attrgetter("large"), "max_steps": 3}
+    ended = train(**settings)
+    assert ended.after == [written, [True, True]] and bool(ended.warnings) == (lacks == "method")
+    assert {item.status for item in ckptkit.verify(run).items} == {"ok"}
+    assert train(**settings | {"max_steps": 4}).steps == [4]
 
 
 def test_the_private_names_are_there():
