@@ -56,7 +56,8 @@ def match(
 def _is_anchor(value: Any) -> bool:
     """Whether other code holds on to a value, so that putting a new object in its place would restore nothing."""
     if isinstance(value, Tensor):
-        return isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
+        is_parameter = type(value) is not Tensor and isinstance(value, nn.Parameter)  # the second is slow
+        return is_parameter or (value.requires_grad and value.is_leaf)
     return isinstance(value, SavedObject) or type(value) in rng.GENERATOR_KINDS or is_stateful(value)
 
 
@@ -239,7 +240,8 @@ class _Matcher:
         return self._filled_from.setdefault(identity, saved) is saved
 
     def _tensor(self, live: Tensor, saved: Tensor, path: Path, fixed: bool, any_shape: bool) -> Any:
-        if is_lazy(live) or is_lazy(saved):
+        are_plain = type(live) is type(saved) is Tensor
+        if not are_plain and (is_lazy(live) or is_lazy(saved)):
             if not is_lazy(live):
                 self.plan.conflict(f"{show(path)} was not yet initialised when it was saved")
             elif not is_lazy(saved):
