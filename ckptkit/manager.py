@@ -30,7 +30,7 @@ from ckptkit.run.mirror import AS_THE_MANAGER, Mirror
 from ckptkit.run.place import Place
 from ckptkit.run.places import require_apart
 from ckptkit.run.records import Checkpoint, DanglingLinkError, is_usable
-from ckptkit.run.rules import DEFAULT_RULE, Best, Rule, as_rules, best_of, whole_number
+from ckptkit.run.rules import DEFAULT_RULE, Best, Rule, as_rules, whole_number
 from ckptkit.run.writer import RunWriter
 from ckptkit.state.capture import check_state
 from ckptkit.state.decode import MapLocation
@@ -222,16 +222,19 @@ class CheckpointManager:
         return [record.checkpoint for record in records if is_usable(record)]
 
     def best(self, metric: str, mode: Literal["min", "max"]) -> Checkpoint | None:
-        """The checkpoint with the lowest or highest `metric`, or None if none has it. NaN never wins."""
-        rule, newest_first = Best(metric, mode), self.checkpoints()[::-1]
-        known = sorted({name for each in newest_first for name in each.metrics})
+        """The checkpoint with the lowest or highest `metric`, or None if none has it. NaN never wins.
+
+        One that a roll-back abandoned wins only if no other has the metric.
+        """
+        rule = Best(metric, mode)
+        known = sorted({name for each in self.checkpoints() for name in each.metrics})
         expected = {each.metric for each in self._places.home.rules or () if isinstance(each, Best)}
         if known and metric not in {*known, *expected}:
             warn(
                 f"no checkpoint has the metric {metric!r}, so best() gives None, which restore() takes for the newest. "
                 f"The saved metrics are: {abbreviate(known, 20)}"
             )
-        return next((newest_first[position] for position in best_of(dict(enumerate(newest_first)), rule)), None)
+        return next((each.checkpoint for each in self._places.order().best(rule)), None)
 
     def pin(self, step: int | Checkpoint) -> None:
         """Keep a checkpoint whatever the rules say, in the directory and in the mirror.

@@ -188,6 +188,6 @@ def test_weights_that_would_save_no_parameter_are_refused(manager):
         parameter.ds_shape, parameter.data = parameter.shape, torch.empty(0)
     silent.state_dict = dict
     for model in (placeholders, silent):
-        with pytest.raises(UnsupportedStateError, match="gives no element of them"):
+        with pytest.raises(UnsupportedStateError, match=r"gives no element of them.*ckptkit\.Files\("):
             manager.save(1, {"model": model})
     manager.save(1, {"model": nn.BatchNorm1d(2, affine=False)})

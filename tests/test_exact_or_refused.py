@@ -217,7 +217,7 @@ def test_a_partly_gathered_model_is_refused_and_a_gathered_one_is_not(manager, n
         parameter.ds_shape = parameter.shape
     manager.save(1, {name: model})
     model[0].weight.data = torch.empty(0)
-    with pytest.raises(UnsupportedStateError, match=r"ZeRO-3's placeholders for 0\.weight,"):
+    with pytest.raises(UnsupportedStateError, match=r"ZeRO-3's placeholders for 0\.weight,.*ckptkit\.Files\("):
         manager.save(2, {name: model})
     assert [each.step for each in manager.checkpoints()] == [1]
 

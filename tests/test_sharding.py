@@ -314,8 +314,8 @@ def refuse_what_cannot_be_placed(rank, run):
     uneven = DTensor.from_local(torch.ones(1 + 2 * rank), mesh, [Shard(0)], shape=torch.Size([4]), stride=(1,))
     strided = DTensor.from_local(local, mesh, [_StridedShard(0, split_factor=2)], shape=torch.Size([8]), stride=(1,))
     for value, cause in [
-        (fsdp1, "fully_shard"),
-        (torch.optim.SGD(fsdp1.parameters()), "fully_shard"),
+        (fsdp1, r"fully_shard.*ckptkit\.Files\("),
+        (torch.optim.SGD(fsdp1.parameters()), r"fully_shard.*ckptkit\.Files\("),
         (DTensor.from_local(local, mesh, [Partial()]), "redistribute"),
         (strided, "redistribute"),
         (uneven, "distribute_tensor"),

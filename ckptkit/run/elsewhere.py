@@ -33,8 +33,9 @@ def summarize(order: Order, run: Run, leaving: Container[str], *, is_home: bool)
     metrics = {name for each in outside.values() for name in each.manifest.metrics if len(name) <= _LONGEST_NAME}
     for name in sorted(metrics)[:_MOST_METRICS]:
         scored = [each for each in ranked if not math.isnan(each.manifest.metrics.get(name, math.nan))]
+        living = [each for each in scored if each.id not in order.abandoned]
         for sign in (1, -1) if scored else ():
-            best = min(scored, key=lambda each: (sign * each.manifest.metrics[name], each.manifest.step))
+            best = min(living or scored, key=lambda each: (sign * each.manifest.metrics[name], each.manifest.step))
             leading.setdefault(best.id, {})[name] = best.manifest.metrics[name]
     return tuple(
         _entry(outside[key], is_home, key == ranked[0].id, values) for key, values in leading.items() if key in outside
@@ -80,14 +81,19 @@ def newer_in_mirror(run: Run) -> Elsewhere | None:
 
 def better(entries: Iterable[Elsewhere], order: Order, rule: Best) -> Elsewhere | None:
     """The run's best checkpoint by a rule, if it beats this place's."""
+
+    def is_abandoned(entry: Elsewhere) -> bool:
+        return last_rolled_back(order.history, entry.step, entry.clock) > order.history.revived.get(entry.id, 0)
+
     sign = 1 if rule.mode == "min" else -1
     rated = (each for each in _still_absent(entries, order) if rule.metric in each.metrics)
-    scores = [((sign * each.metrics[rule.metric], each.step), each) for each in rated]
+    scores = [((is_abandoned(each), sign * each.metrics[rule.metric], each.step), each) for each in rated]
     best_here = next(iter(order.best(rule)), None)
     score, best = min(scores, key=lambda pair: pair[0], default=(None, None))
     if score is None or best_here is None:
         return best
-    return best if score < (sign * best_here.manifest.metrics[rule.metric], best_here.manifest.step) else None
+    here = best_here.checkpoint
+    return best if score < (best_here.id in order.abandoned, sign * here.metrics[rule.metric], here.step) else None
 
 
 def describe(entry: Elsewhere) -> str:

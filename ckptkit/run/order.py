@@ -1,11 +1,14 @@
 """The one order of a run's checkpoints, in whichever places they lie, and the one policy for falling back along it."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
+from functools import cached_property
+from itertools import pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ckptkit.run import abandonment, names
 from ckptkit.run.abandonment import Abandoned, LostRound, has_seen
@@ -38,7 +41,8 @@ def standing_of(checkpoint: Checkpoint | None) -> Standing:
 
 
 def is_good(checkpoint: Checkpoint | None) -> bool:
-    return standing_of(checkpoint) is Standing.GOOD
+    """Whether its standing is GOOD. A save asks this of each checkpoint, for which `standing_of` is too slow."""
+    return checkpoint is not None and not (checkpoint.weights_only or checkpoint.has_nan)
 
 
 def fallback_order(preferred_first: Iterable[T], standing: Callable[[T], Standing]) -> Iterator[T]:
@@ -103,6 +107,37 @@ class Order:
         needs_notes = not all(isinstance(each, Committed) for each in placed.values())
         return cls([Listing(placed, read_notes(run) if needs_notes else None)])
 
+    def updated(self, listings: Sequence[Listing]) -> "Order":
+        """The order of a later look at the places. After an ordinary save or a deletion it looks at no other record."""
+        if not (len(listings) == 1 and self._is_one_line):
+            return Order(listings)
+        before, now, (head,) = self.listings[0].records, listings[0].records, self.heads
+        gone = [each for slot, each in before.items() if now.get(slot) is not each]
+        come = [now[slot] for slot in now.keys() - before.keys()]
+        newest = come[0] if come else head
+        is_ordinary = len(come) <= 1 and len(now) == len(before) - len(gone) + len(come) and head.slot in now
+        if not (is_ordinary and isinstance(newest, Committed) and (newest is head or _is_next(newest, head))):
+            return Order(listings)
+        later = copy.copy(self)
+        later.listings, later.heads, later.copies = listings, [newest], {**self.copies, newest.id: [newest]}
+        kept = self.committed
+        if gone:
+            gone_ids = set(map(id, gone))
+            kept = [each for each in kept if id(each) not in gone_ids]
+            for each in gone:
+                del later.copies[cast(Committed, each).id]
+        later.latest_first = later.committed = kept if newest is head else [newest, *kept]
+        return later
+
+    @cached_property
+    def _is_one_line(self) -> bool:
+        """Whether there is one place, in which each checkpoint has a higher step and a later clock than the last."""
+        if len(self.listings) != 1 or len(self.heads) != 1 or self.abandoned or self._unread:
+            return False
+        in_turn = all(a.progress[0] > b.progress[0] and a.clock > b.clock for a, b in pairwise(self.committed))
+        is_each_once = len(self.committed) == len(self.listings[0].records)
+        return in_turn and is_each_once and all(each.has_clock for each in self.committed)
+
     def __iter__(self) -> Iterator[Record]:
         """Each checkpoint once, with its other copy as its twin; and those without a readable manifest."""
         ranked: list[tuple[tuple[bool, float, float], Record]] = [(self._rank(each), each) for each in self.committed]
@@ -113,6 +148,13 @@ class Order:
     @property
     def highest_round(self) -> int:
         return max((slot.round for listing in self.listings for slot in listing.records), default=0)
+
+    def repeats_a_step(self) -> bool:
+        """Whether any step was saved twice, or any checkpoint has a second copy."""
+        if self._is_one_line:
+            return False
+        steps = dict(map(attrgetter("progress"), self.committed))
+        return len(steps) < sum(map(len, self.copies.values()))
 
     def including(self, record: Committed) -> "Order":
         """The order if a checkpoint that lies outside the run's places were among them."""
@@ -131,9 +173,10 @@ class Order:
         return as_twins(first, others[0]) if others else first
 
     def best(self, rule: Best) -> list[Committed]:
-        """The winners by a rule, the best first."""
+        """The winners by a rule, the best first. As everywhere in the order, what was abandoned comes last."""
         usable = {each.id: each for each in map(self.united, self.committed) if is_usable(each)}
-        return [usable[key] for key in best_of({key: each.checkpoint for key, each in usable.items()}, rule)]
+        checkpoints = {key: each.checkpoint for key, each in usable.items()}
+        return [usable[key] for key in best_of(checkpoints, rule, self.abandoned)]
 
     def recorded_rules(self) -> list[Best]:
         """The Best rules of the run's latest writer that had any."""
@@ -186,6 +229,21 @@ class Order:
         if not self.committed or number > self.committed[0].own_slot.round:  # it may hold a roll-back
             return True, math.inf, number
         return True, step, 0
+
+
+def _is_next(record: Committed, head: Committed) -> bool:
+    """Whether the writer of a head simply went on from it, so that nothing changes for the checkpoints before."""
+    ours, theirs = record.manifest.lineage, head.manifest.lineage
+    if ours is None or theirs is None or not record.has_clock:
+        return False
+    own_count = {ours.writer: theirs.saves_seen.get(ours.writer, 0) + 1}
+    knows_the_same = (ours.writer, ours.history, ours.saves_seen) == (
+        theirs.writer,
+        theirs.history,
+        theirs.saves_seen | own_count,
+    )
+    is_further = record.manifest.step > head.manifest.step and record.clock > head.clock
+    return knows_the_same and is_further and not abandonment.find_abandoned([record], ours.history, ())
 
 
 def is_good_record(record: Record) -> bool:

@@ -96,7 +96,7 @@ class Places:
         """The run's order, from the places as they were last seen."""
         listings, (before, order) = [place.listing for place in self.all], self._last_order
         if order is None or any(new.records is not old.records for new, old in zip(listings, before, strict=True)):
-            order = Order(self.visible(listings))
+            order = order.updated(self.visible(listings)) if order else Order(self.visible(listings))
             self._last_order = listings, order
         return order
 

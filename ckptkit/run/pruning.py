@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from enum import Enum
+from functools import cached_property
 from typing import Literal
 
 from ckptkit.errors import logger, warn
@@ -40,16 +41,29 @@ class Plan:
     """
 
     def __init__(self, place: Place, order: Order, awaited: Callable[[], Container[str]] = tuple) -> None:
-        self.place, self.order = place, order
-        self.intact = {
-            each.slot: each for each in order.in_place(place.inventory.records) if each.slot and is_usable(each)
-        }
-        self.checkpoints: Mapping[Slot, Checkpoint] = {slot: each.checkpoint for slot, each in self.intact.items()}
-        self.abandoned = {slot for slot, each in self.intact.items() if each.id in order.abandoned}
-        self.given_up = retention.decide(self.checkpoints, place.rules, self.abandoned)
+        self.place, self.order, self._records = place, order, place.inventory.records
+        keeps_all = place.rules is None and not order.repeats_a_step()
+        self.given_up = {} if keeps_all else retention.decide(self.checkpoints, place.rules, self.abandoned)
         self.holds: dict[Slot, list[Hold]] = {}
         for slot, hold in self._find_holds(awaited) if self.given_up else ():
             self.holds.setdefault(slot, []).append(hold)
+
+    @cached_property
+    def intact(self) -> dict[Slot, Committed]:
+        return {each.slot: each for each in self.order.in_place(self._records) if each.slot and is_usable(each)}
+
+    @cached_property
+    def checkpoints(self) -> Mapping[Slot, Checkpoint]:
+        return {slot: each.checkpoint for slot, each in self.intact.items()}
+
+    @cached_property
+    def abandoned(self) -> set[Slot]:
+        ids = self.order.abandoned
+        return {slot for slot, each in self.intact.items() if each.id in ids} if ids else set()
+
+    @cached_property
+    def _furthest_good(self) -> list[Slot]:
+        return retention.furthest_good(self.checkpoints)
 
     def removals(self, ended: Container[Hold] = ()) -> dict[Slot, Removal]:
         return {
@@ -62,12 +76,15 @@ class Plan:
         """The checkpoints that justify a deletion."""
         rules = [rule for rule in self.place.rules or () if isinstance(rule, Best)]
         winners = [slot for rule in rules for slot in best_of(self.checkpoints, rule)]
+        winners += (
+            slot for rule in rules if self.abandoned for slot in best_of(self.checkpoints, rule, self.abandoned)
+        )
         anchor = self._anchor()
         first = list(self.intact)[:NEWEST_TO_RECHECK]
         return {
             *first,
             *winners,
-            *retention.furthest_good(self.checkpoints),
+            *self._furthest_good,
             *([anchor.slot] if anchor and anchor.slot else []),
         }
 
@@ -89,7 +106,7 @@ class Plan:
                 yield slot, Hold.WITNESS
             if record.id in waiting or record.id in self.place.in_use:
                 yield slot, Hold.AWAITED
-        for slot in retention.furthest_good(self.checkpoints):
+        for slot in self._furthest_good:
             yield slot, Hold.ROLLED_BACK if self.order.is_rolled_back(self.intact[slot]) else Hold.FURTHEST
         for slot in retention.before_infinities(self.intact):
             yield slot, Hold.FINITE

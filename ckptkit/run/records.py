@@ -51,6 +51,10 @@ class Status(Enum):
     ABSENT = "absent"
 
 
+_COMMITTED = Status.COMMITTED
+"""For `is_usable`, which a save calls on each checkpoint. An enum's members are slow to look up."""
+
+
 class VanishedError(CheckpointError):
     """A writer pruned the checkpoint while it was being read."""
 
@@ -163,7 +167,7 @@ class Committed(Record):
 
 def is_usable(record: Record) -> TypeGuard[Committed]:
     """Whether a checkpoint is committed, and not known to be damaged."""
-    return record.status is Status.COMMITTED and names.DAMAGED_NOTE not in record.entries
+    return record.status is _COMMITTED and names.DAMAGED_NOTE not in record.entries
 
 
 def dangling_link(storage: Storage, path: str) -> DanglingLinkError | None:

@@ -1,6 +1,6 @@
 """What to keep, thin and delete: a pure function from records to decisions."""
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import chain, islice
 from typing import Literal, NamedTuple
@@ -16,7 +16,7 @@ class Removal(NamedTuple):
 
 
 def decide(
-    intact: Mapping[Key, Checkpoint], rules: Sequence[Rule] | None, abandoned: Container[Key] = ()
+    intact: Mapping[Key, Checkpoint], rules: Sequence[Rule] | None, abandoned: Collection[Key] = ()
 ) -> dict[Key, Removal]:
     """What the rules give up of a place's intact checkpoints, which come in the run's order. The least valued is first.
 
@@ -41,8 +41,8 @@ def decide(
 
 def furthest_good(intact: Mapping[Key, Checkpoint]) -> list[Key]:
     """The good checkpoint of the highest step, if there is one, whether or not it was abandoned."""
-    good = [key for key, each in intact.items() if is_good(each)]
-    return [max(good, key=lambda key: intact[key].step)] if good else []
+    steps = {key: each.step for key, each in intact.items() if is_good(each)}
+    return [max(steps, key=steps.__getitem__)] if steps else []
 
 
 def before_infinities(intact: Mapping[Key, Committed]) -> set[Key]:
@@ -71,7 +71,7 @@ def before_infinities(intact: Mapping[Key, Committed]) -> set[Key]:
 
 
 def reasons_to_keep(
-    intact: Mapping[Key, Checkpoint], rules: Sequence[Rule], abandoned: Container[Key] = ()
+    intact: Mapping[Key, Checkpoint], rules: Sequence[Rule], abandoned: Collection[Key] = ()
 ) -> dict[Key, list[Rule]]:
     living, _ = _sort_out(intact, rules)
     reasons: dict[Key, list[Rule]] = {}
@@ -105,12 +105,11 @@ def _replaced(intact: Mapping[Key, Checkpoint]) -> set[Key]:
     return replaced
 
 
-def _kept_by(rule: Rule, preferred_first: Mapping[Key, Checkpoint], abandoned: Container[Key]) -> Iterable[Key]:
+def _kept_by(rule: Rule, preferred_first: Mapping[Key, Checkpoint], abandoned: Collection[Key]) -> Iterable[Key]:
     keys = list(preferred_first)
     if isinstance(rule, Best):
         # An abandoned winner does not stand in for the best of the run that went on.
-        living = {key: each for key, each in preferred_first.items() if key not in abandoned}
-        return [*best_of(preferred_first, rule), *(best_of(living, rule) if len(living) < len(keys) else ())]
+        return [*best_of(preferred_first, rule), *(best_of(preferred_first, rule, abandoned) if abandoned else ())]
     # A weights-only rule is content with any checkpoint that is free of NaN.
     good = (key for key, each in preferred_first.items() if (not each.has_nan if rule.weights_only else is_good(each)))
     if isinstance(rule, Last):
@@ -123,7 +122,7 @@ def _kept_by(rule: Rule, preferred_first: Mapping[Key, Checkpoint], abandoned: C
 
     good_ones = set(good)
     kept = milestones(keys)
-    if any(key in abandoned for key in keys):  # an abandoned milestone does not stand in for the run that went on
+    if abandoned:  # an abandoned milestone does not stand in for the run that went on
         kept |= milestones(key for key in keys if key not in abandoned)
     return kept
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -89,11 +89,14 @@ def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:
     return rules
 
 
-def best_of(checkpoints: Mapping[Key, Checkpoint], rule: Best) -> list[Key]:
-    """The winners' keys, best first. A tie goes to the lower step, then the full one, then the first given."""
+def best_of(checkpoints: Mapping[Key, Checkpoint], rule: Best, abandoned: Container[Key] = ()) -> list[Key]:
+    """The winners' keys, best first and the `abandoned` last.
+
+    A tie goes to the lower step, then the full one, then the first given.
+    """
     sign, metric = 1 if rule.mode == "min" else -1, rule.metric
     scores = {
-        key: (sign * value, checkpoint.step, checkpoint.weights_only)
+        key: (key in abandoned, sign * value, checkpoint.step, checkpoint.weights_only)
         for key, checkpoint in checkpoints.items()
         if not checkpoint.has_nan and not math.isnan(value := checkpoint.metrics.get(metric, math.nan))
     }
