@@ -10,6 +10,7 @@ from subprocess import run as run_program
 
 import pytest
 import torch
+from safetensors.torch import load
 
 import ckptkit
 from ckptkit import CheckpointManager, CheckpointWarning, Last, Mirror
@@ -107,18 +108,22 @@ def test_a_file_that_the_repository_ignores_fails_the_save(hub):
 
 PUSH = """
 import sys
-from tests.framework_jobs import trainer_job
-trainer_job(0, 1, sys.argv[1], max_steps=2, push_to_hub=True, hub_strategy="checkpoint")
+from tests.trainer_jobs import job
+settings = {"push_to_hub": True, "hub_strategy": "all_checkpoints", "hub_always_push": True, "max_steps": 5}
+options = {"attach": {"mirror": sys.argv[2]}, "after": lambda trainer: trainer.push_to_hub() and None}
+assert not job(0, 1, sys.argv[1], **settings, **options).error
 """
 
 
 @pytest.mark.slow
-def test_the_stand_in_takes_a_trainers_push(tmp_path):
+def test_an_attached_trainer_pushes_finished_files_and_none_of_the_runs_records(tmp_path):
+    run = tmp_path / "tuned"
     with Hub() as hub:
         environment = os.environ | hub.environment(tmp_path / "home")
-        run_program(
-            [sys.executable, "-c", PUSH, tmp_path / "tuned"], env=environment, cwd=ROOT, check=True, timeout=300
-        )
+        line = [sys.executable, "-c", PUSH, run, tmp_path / "mirror"]
+        run_program(line, env=environment, cwd=ROOT, check=True, timeout=300)
     pushed = hub.files("me/tuned")
-    assert pushed["model.safetensors"] == (tmp_path / "tuned/checkpoint-2/model.safetensors").read_bytes()
-    assert "last-checkpoint/optimizer.pt" in pushed
+    assert load(pushed["model.safetensors"]).keys() == load(pushed["checkpoint-5/model.safetensors"]).keys()
+    for name in ("checkpoint-2/model.safetensors", "checkpoint-4/optimizer.pt", "checkpoint-5/model.safetensors"):
+        assert pushed[name] == (run / name).read_bytes()
+    assert (run / ".run.json").exists() and not [name for name in pushed if name.startswith((".", "_"))]

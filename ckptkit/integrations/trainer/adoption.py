@@ -9,10 +9,10 @@ from ckptkit.errors import CorruptCheckpointError, DamageError, abbreviate, logg
 from ckptkit.integrations.attached import AttachedRun
 from ckptkit.integrations.resuming import warn_of_unfinished_first_save
 from ckptkit.integrations.trainer import folders
-from ckptkit.integrations.trainer.logs import metrics_at
 from ckptkit.ranks import Collective, message
 from ckptkit.readers.nan_search import with_nan_noted
 from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.trainer_state import best_step, metrics_at
 from ckptkit.run import names
 from ckptkit.run.formats import seal, tool_paths
 from ckptkit.run.records import Status, inspect
@@ -107,7 +107,7 @@ def _choose(call: Collective, run: AttachedRun, count: int, named: str | None) -
             damaged.append(f"{path} is damaged ({DamageError(*item.problems)})")
             continue
         state = folders.read_state(storage, path)
-        best = folders.best_step(state) if best is None and not item.has_nan else best
+        best = best_step(state) if best is None and not item.has_nan else best
         chosen.append(_Adoptee(step, path, metrics_at(step, state.get("log_history", [])), item.lacks_state))
         count -= not item.has_nan
     if damaged and not (chosen or order.committed):

@@ -11,13 +11,6 @@ from ckptkit.run.rules import Best, best_of
 from ckptkit.storage.progress import Meter
 
 
-def rule_for(args: Any) -> Best | None:
-    """The rule that keeps what Trainer calls its best model."""
-    if (metric := args.metric_for_best_model) is None:
-        return None
-    return Best(metric if metric.startswith("eval_") else f"eval_{metric}", "max" if args.greater_is_better else "min")
-
-
 def bring_home(run: AttachedRun, step: int | None, rule: Best, *, is_read: bool) -> str | None:
     """On every rank: put the best model into the run's directory, and return its path. If it is lost, the next best.
 

@@ -1,7 +1,5 @@
 """The `checkpoint-N` folders in Trainer's output directory, whoever wrote them."""
 
-import os
-from collections.abc import Mapping
 from typing import Any
 
 from ckptkit.readers import seals
@@ -46,9 +44,3 @@ def is_unfinished_first_save(storage: Storage, path: str) -> bool:
 def read_state(storage: Storage, path: str) -> dict[str, Any]:
     with Scope(storage, quick=True).session() as session:
         return json_files.read_object(Folder(session, path).file(STATE_FILE))
-
-
-def best_step(state: Mapping[str, Any]) -> int | None:
-    """The step of the best model that a Trainer's state names."""
-    named = FOLDER.fullmatch(os.path.basename(os.path.normpath(state.get("best_model_checkpoint") or ".")))
-    return int(named[1]) if named else None

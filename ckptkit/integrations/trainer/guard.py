@@ -13,7 +13,6 @@ from ckptkit.errors import CorruptCheckpointError, DamageError, NoCheckpointErro
 from ckptkit.integrations.best import BestWatch
 from ckptkit.integrations.resuming import first_good, warn_of_checkpoints_below, warn_of_unfinished_first_save
 from ckptkit.integrations.trainer import folders, sealed_run
-from ckptkit.integrations.trainer.logs import metrics_at
 from ckptkit.ranks import Collective, Ranks
 from ckptkit.ranks.visibility import eventually
 from ckptkit.readers import nan_search, seals
@@ -21,6 +20,7 @@ from ckptkit.readers.scope import Scope
 from ckptkit.readers.tools.items import Item
 from ckptkit.readers.tools.listing import Folder
 from ckptkit.readers.tools.trainer_folder import FOLDER, STATE_FILE, TrainerFolder
+from ckptkit.readers.tools.trainer_state import metrics_at
 from ckptkit.run import commit, names
 from ckptkit.run.directory import Run
 from ckptkit.run.formats import seal, tool_paths

@@ -6,10 +6,10 @@ from datetime import datetime, timezone
 from typing import Any
 
 from ckptkit.integrations.trainer import folders
-from ckptkit.integrations.trainer.logs import metrics_at
 from ckptkit.readers import seals
 from ckptkit.readers.scope import Scope
 from ckptkit.readers.tools.trainer_parts import only_for_resume
+from ckptkit.readers.tools.trainer_state import best_step, metrics_at
 from ckptkit.run import names, pruning
 from ckptkit.run.directory import Run
 from ckptkit.run.formats import seal
@@ -56,7 +56,7 @@ class _SealedRun(Run):
     def inspect(self, slot: Slot) -> Record:
         """Trainer's folder as a checkpoint, unless it is known to be damaged. The best model counts as pinned."""
         record = super().inspect(slot)
-        is_best = slot.step in (folders.best_step(vars(self.state)), getattr(self.state, "best_global_step", None))
+        is_best = slot.step in (best_step(vars(self.state)), getattr(self.state, "best_global_step", None))
         if is_best:
             record.entries[names.PINNED_NOTE] = Entry(0)
         if record.status is not Status.ABSENT or slot != Slot(0, slot.step, Naming.TRAINER):

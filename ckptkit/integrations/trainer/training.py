@@ -18,10 +18,10 @@ from ckptkit.integrations.deferred import DeferredWrites
 from ckptkit.integrations.replacing import replaced
 from ckptkit.integrations.trainer import adoption, best_model, folders, private
 from ckptkit.integrations.trainer.feed import Feed, feed_for
-from ckptkit.integrations.trainer.logs import metrics_at
 from ckptkit.integrations.trainer.saves import TrainerSaves
 from ckptkit.job.schedule import Interval
 from ckptkit.readers.scope import Scope
+from ckptkit.readers.tools.trainer_state import best_rule, best_step, metrics_at
 from ckptkit.run.formats.tool_paths import TRAINER
 from ckptkit.run.rules import Best, Last
 from ckptkit.state import loaders, rng
@@ -37,7 +37,7 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def __init__(self, trainer: Any, options: Options) -> None:
         args = trainer.args
         self._trainer, self._methods = trainer, private.Methods(trainer)
-        self._best_rule = best_model.rule_for(args)
+        self._best_rule = best_rule(vars(args))
         self._limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
         given = options.keep if options.keep is not ... else self._limit and (Last(self._limit),)
         self._watched = [rule for rule in given or () if isinstance(rule, Best)]
@@ -197,7 +197,7 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
                 self._feed.restore(progress.get("data", {}))
                 call.agree()
         # Trainer drops a best model that is not on this machine, and keeps the path of the one before a move.
-        if (best := folders.best_step(folders.read_state(*locate(folder)))) is not None:
+        if (best := best_step(folders.read_state(*locate(folder)))) is not None:
             is_ours = run.restored is not None and any(each.step == best for each in run.checkpoints())
             if is_ours or state.best_model_checkpoint is None:
                 state.best_model_checkpoint = os.path.join(args.output_dir, f"checkpoint-{best}")
@@ -257,7 +257,7 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
             return
         self._has_found_best = True
         if os.path.dirname(os.path.realpath(state.best_model_checkpoint)) == directory:  # or it is from before a fork
-            step = folders.best_step(vars(state))
+            step = best_step(vars(state))
             state.best_model_checkpoint = best_model.bring_home(self._run, step, self._best_rule, is_read=is_read)
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ckptkit.errors import FormatError, Problem, UnsupportedStateError
-from ckptkit.readers.tools import deepspeed, file_names, json_files
+from ckptkit.readers.tools import deepspeed, file_names, json_files, trainer_state
 from ckptkit.readers.tools.composite import CompositeFolder
 from ckptkit.readers.tools.deepspeed import DeepSpeedFolder
 from ckptkit.readers.tools.file_names import EpochAndStep
@@ -72,25 +72,19 @@ class TrainerFolder(CompositeFolder):
     @property
     def metrics(self) -> dict[str, float]:
         """What Trainer logged at this very step. Like `best_step`, it needs a state that can be read."""
-        history = children_of(self._state.get("log_history")).values()
-        logs = (each for each in history if isinstance(each, dict) and each.get("step") == self._state["global_step"])
-        logged = (item for each in logs for item in each.items() if item[0] != "step")
-        return {name: value for name, value in logged if type(value) in (int, float)}
+        history = list(children_of(self._state.get("log_history")).values())
+        return trainer_state.metrics_at(self._state["global_step"], history)
 
     @property
     def best_step(self) -> int | None:
         """The step of Trainer's best model so far. Only its folder's name counts, since a run may have been moved."""
-        if named := FOLDER.fullmatch(re.split(r"[/\\]", str(self._state.get("best_model_checkpoint")))[-1]):
-            return int(named[1])
-        return step if is_count(step := self._state.get("best_global_step")) else None
+        step = trainer_state.best_step(self._state) or self._state.get("best_global_step")
+        return step if is_count(step) else None
 
     @property
     def best_rule(self) -> Best | None:
         """The rule that `metric_for_best_model` and `greater_is_better` make."""
-        if not isinstance(metric := self._arguments.get("metric_for_best_model"), str):
-            return None
-        mode: Any = "max" if self._arguments.get("greater_is_better") is True else "min"
-        return Best(f"eval_{metric.removeprefix('eval_')}", mode)
+        return trainer_state.best_rule(self._arguments)
 
     def is_unfinished_first_save(self) -> bool:
         """Whether Trainer never got to write its state here, and nothing shows that it saved before."""
