@@ -1,5 +1,6 @@
 """Messages between ranks: plain JSON values, and dataclasses of them that arrive as dataclasses."""
 
+import base64
 import json
 from typing import Any, TypeVar
 
@@ -16,11 +17,20 @@ def message(kind: type[T]) -> type[T]:
 
 
 def dump(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), default=_as_object).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def parse(data: bytes) -> Any:
-    return json.loads(data, object_hook=_from_object)
+    return _DECODER.decode(data.decode())
+
+
+def as_text(data: bytes) -> str:
+    """Bytes in a form that a message can hold."""
+    return base64.b64encode(data).decode()
+
+
+def as_bytes(text: str) -> bytes:
+    return base64.b64decode(text)
 
 
 def _as_object(value: Any) -> dict[str, Any]:
@@ -31,3 +41,7 @@ def _as_object(value: Any) -> dict[str, Any]:
 
 def _from_object(fields: dict[str, Any]) -> Any:
     return _kinds[fields.pop(_TYPE_KEY)](**fields) if _TYPE_KEY in fields else fields
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_as_object)
+_DECODER = json.JSONDecoder(object_hook=_from_object)

@@ -3,11 +3,13 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from ckptkit.errors import NoCheckpointError
 from ckptkit.run import names
 from ckptkit.run.names import Naming, Slot
-from ckptkit.run.records import Record, dangling_link, has_manifest, inspect, is_trainers_own
+from ckptkit.run.records import Committed, Record, dangling_link, has_manifest, inspect, is_trainers_own
+from ckptkit.run.subfolders import path_in
 from ckptkit.storage import Storage
 from ckptkit.storage.parallel import for_each
 
@@ -55,6 +57,18 @@ class Run:
             if records == earlier or all(record.has_place for record in records.values()):
                 break
         return records
+
+    def find(self, name: str, checksum: str) -> Committed | None:
+        """The folder that has the manifest with this checksum. `name` is where it most likely lies."""
+
+        def is_wanted(record: Record) -> TypeGuard[Committed]:
+            return isinstance(record, Committed) and record.manifest.checksum == checksum
+
+        if is_wanted(likely := inspect(self.storage, path_in(self.storage, self.path, name))):
+            return likely
+        if likely.error is not None:
+            raise likely.error
+        return next(filter(is_wanted, self.records().values()), None)
 
     def refuse_checkpoint_directory(self) -> None:
         """Raise if this is one checkpoint's own directory, which would otherwise pass for an empty run."""

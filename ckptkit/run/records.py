@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
 from ckptkit.errors import CheckpointError, DamageError, FormatError, NoCheckpointError, Problem
-from ckptkit.run import names, subfolders
+from ckptkit.run import names, parts, subfolders
 from ckptkit.run.formats import bounded_json, lineage, manifest, seal
 from ckptkit.run.formats.manifest import FileRecord, Manifest, NewerFormatError
 from ckptkit.run.names import Naming, Slot
+from ckptkit.run.parts import Part
 from ckptkit.storage import Entry, Storage
 from ckptkit.storage.base import read_bytes
 
@@ -50,6 +51,10 @@ class Status(Enum):
     ABSENT = "absent"
 
 
+_COMMITTED = Status.COMMITTED
+"""For `is_usable`, which a save calls on each checkpoint. An enum's members are slow to look up."""
+
+
 class VanishedError(CheckpointError):
     """A writer pruned the checkpoint while it was being read."""
 
@@ -83,6 +88,8 @@ class Committed(Record):
     manifest: Manifest
     twin: "Committed | None" = field(default=None, compare=False, repr=False)
     """The copy of the same manifest in another place of the run, from which damage here is made good."""
+    part: Part = field(default_factory=Part)
+    """Which of its files lie on other nodes."""
 
     @cached_property
     def id(self) -> str:
@@ -118,7 +125,7 @@ class Committed(Record):
 
     @cached_property
     def files(self) -> list[FileRecord]:
-        """The files that must be there."""
+        """The files that must be there, or for a part on other nodes."""
         thinned = names.THINNED_NOTE in self.entries and self.can_be_thinned
         return self.manifest.files_of("weights") if thinned else list(self.manifest.files)
 
@@ -160,7 +167,7 @@ class Committed(Record):
 
 def is_usable(record: Record) -> TypeGuard[Committed]:
     """Whether a checkpoint is committed, and not known to be damaged."""
-    return record.status is Status.COMMITTED and names.DAMAGED_NOTE not in record.entries
+    return record.status is _COMMITTED and names.DAMAGED_NOTE not in record.entries
 
 
 def dangling_link(storage: Storage, path: str) -> DanglingLinkError | None:
@@ -279,6 +286,7 @@ def _look(storage: Storage, path: str) -> Record:
     try:
         parsed = read_manifest(storage, path)
         entries |= subfolders.entries_of(storage, path, parsed.files)
+        part = parts.read_note(storage, path, parsed) if names.PART_NOTE in entries else Part()
     except FileNotFoundError:
         return damaged("the file is missing")
     except FormatError as error:
@@ -289,7 +297,8 @@ def _look(storage: Storage, path: str) -> Record:
         return Record(storage, path, slot, Status.UNREADABLE, entries, error=error)
     if slot is not None and slot.step != parsed.step:
         return damaged(f"it records step {parsed.step}, and the directory's name says {slot.step}")
-    record = Committed(storage, path, slot, Status.COMMITTED, entries, manifest=parsed)
+    record = Committed(storage, path, slot, Status.COMMITTED, entries, manifest=parsed, part=part)
     sizes = {name: entry.size for name, entry in entries.items()}
-    problems = tuple(filter(None, (size_problem(file, sizes.get(file.name)) for file in record.files)))
+    here = (file for file in record.files if file.name not in part.absent)
+    problems = tuple(filter(None, (size_problem(file, sizes.get(file.name)) for file in here)))
     return replace(record, status=Status.DAMAGED, problems=problems) if problems else record

@@ -102,7 +102,7 @@ def _is_intact_in_place(attempt: Attempt, contents: Contents, files: list[FileRe
         not (record.storage is home.storage and home.storage.has_local_paths and all(map(is_there, files)))
     ):
         return False
-    disks = [tuple(each) for each in call.gather([socket.gethostname(), record.path])]
+    disks = [tuple(each) for each in call.gather([socket.gethostname(), call.disks.owner_of[call.rank], record.path])]
     first = {disk: rank for rank, disk in reversed(list(enumerate(disks)))}
     checks = call.scatter([first[disk] == rank for rank, disk in enumerate(disks)])
 
@@ -122,7 +122,8 @@ def _bytes_of(contents: Contents, file: FileRecord, meter: Meter) -> bytes:
 
 def _share_of(files: list[FileRecord], workspace: Workspace, call: Collective) -> list[FileRecord]:
     if workspace.is_in_run:
-        return sorted(files, key=lambda file: -file.size)[call.rank :: call.size]
+        ranks = call.disks.beside(call.rank)
+        return sorted(files, key=lambda file: -file.size)[ranks.index(call.rank) :: len(ranks)]
     return files if workspace.made_here else []
 
 
