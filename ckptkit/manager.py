@@ -25,6 +25,7 @@ from ckptkit.job.job import Body, Collaborators, Job, Settings
 from ckptkit.job.schedule import Clock, Deadline, Interval, Schedule
 from ckptkit.job.steps import Steps
 from ckptkit.ranks import Ranks
+from ckptkit.run import added_metrics, following
 from ckptkit.run.directory import Run
 from ckptkit.run.mirror import AS_THE_MANAGER, Mirror
 from ckptkit.run.place import Place
@@ -234,7 +235,25 @@ class CheckpointManager:
                 f"no checkpoint has the metric {metric!r}, so best() gives None, which restore() takes for the newest. "
                 f"The saved metrics are: {abbreviate(known, 20)}"
             )
+        added_metrics.warn_of_lost(self._places.order(), metric)
         return next((each.checkpoint for each in self._places.order().best(rule)), None)
+
+    def follow(self, name: str = "follower", *, timeout: float | None = None) -> Iterator[Checkpoint]:
+        """Yield each good checkpoint once, oldest first, until the run has finished. It involves no other rank.
+
+        The checkpoint in hand and the ten newest that it has not finished are kept from the rules.
+        name: under the same name it goes on where it was, and yields again one whose body did not finish.
+        timeout: seconds without a new checkpoint after which it raises TimeoutError.
+        """
+        places = self._places
+        writable = [each.run for each in (places.home, *places.mirrors)]
+        return following.follow([each.run for each in places.all], writable, name, timeout)
+
+    def add_metrics(self, step: int | Checkpoint, metrics: Mapping[str, Any]) -> None:
+        """Add metrics to a checkpoint, from any process. They count like those of its save, and a later value wins."""
+        which, values, places = _as_step(step), as_metrics(metrics), self._places
+        self.wait()
+        added_metrics.add([each.run for each in (places.home, *places.mirrors)], which, values)
 
     def pin(self, step: int | Checkpoint) -> None:
         """Keep a checkpoint whatever the rules say, in the directory and in the mirror.

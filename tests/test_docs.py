@@ -19,7 +19,7 @@ from tests.support import ROOT, command, make_model, make_state, plain
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SNIPPETS = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for name, page in PAGES.items()}
 COMMANDS = {name: re.findall(r"^\$ ckptkit (.*)", page.read_text(), re.MULTILINE) for name, page in PAGES.items()}
-NEEDING_MORE = {"object-stores.md", "integrations.md", "recipes.md"}
+NEEDING_MORE = {"object-stores.md", "integrations.md", "recipes.md", "unattended.md"}
 
 
 def run_snippets(page, **more):

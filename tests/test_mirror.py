@@ -143,6 +143,7 @@ def test_each_place_has_its_own_rules_and_both_are_listed(run, far):
     assert (best := manager.best("loss", "min")).weights_only and ckptkit.load_weights(best)["w"][0] == 3
     manager.restore(state := marked(0), manager.checkpoints()[1])
     assert state["mark"] == 4 and manager.save(5, state).path == str(run / "step-00000005-r1")
+    manager.close()
 
 
 def test_a_slow_mirror_stalls_nothing_skips_ahead_and_gets_every_milestone(run, far):

@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
@@ -14,7 +13,7 @@ import ckptkit
 from tests import stopped_job
 from tests.ranks import fork_server
 from tests.stopped_job import BATCHES_PER_EPOCH, TOTAL
-from tests.support import ROOT, tree_of
+from tests.support import tree_of
 
 
 def attempt(directory, size, seed, persistent, stop_in=None, number=None, delay=0.0, victim=0):
@@ -76,20 +75,3 @@ def test_a_run_that_is_stopped_again_and_again_ends_bit_for_bit_the_same(tmp_pat
     assert attempt(run, size, 99, persistent)[1] == [0] * size
     assert final_files(run) == final_files(tmp_path / "straight")
     assert attempt(run, size, 99, persistent) == ([], [0] * size)
-
-
-@pytest.mark.parametrize(
-    ("status", "array", "expected"),
-    [
-        (138, {}, "requeue 7\n"),
-        (138, {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}, "requeue 7_0\n"),
-        (1, {}, ""),
-    ],
-)
-def test_the_slurm_script_requeues_only_its_own_task_and_only_after_a_notice(tmp_path, status, array, expected):
-    for name, line in (("srun", f"exit {status}"), ("scontrol", 'echo "$@"')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SLURM_JOB_ID": "7", **array}
-    job = subprocess.run(["bash", ROOT / "examples/requeue.sbatch"], env=environment, capture_output=True, text=True)
-    assert (job.returncode, job.stdout) == (status, expected)

@@ -1,7 +1,6 @@
 """`ls`."""
 
 import shlex
-from datetime import datetime, timezone
 from typing import Any, TypeGuard
 
 import click
@@ -126,7 +125,5 @@ def _columns(record: Record) -> tuple[str, ...]:
     metrics = " ".join(
         f"{name}={value:{'d' if isinstance(value, int) else '.5g'}}" for name, value in checkpoint.metrics.items()
     )
-    seconds = max(0, (datetime.now(timezone.utc) - checkpoint.created).total_seconds())
-    units = (("d", 86400), ("h", 3600), ("min", 60))
-    age = next((f"{seconds / size:.0f} {unit}" for unit, size in units if seconds >= 2 * size), f"{seconds:.0f} s")
+    age = common.age_text(checkpoint.created)
     return step, age, size_text(checkpoint.size), "weights" if checkpoint.weights_only else "full", metrics

@@ -19,8 +19,6 @@ from ckptkit.run.rules import Every, Last, Rule
 from ckptkit.storage import locate
 from ckptkit.storage.progress import Meter
 
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-
 
 @click.command(short_help="Delete or thin a run's checkpoints by the retention rules.")
 @click.argument("run")
@@ -94,9 +92,11 @@ def _rules(last: int | None, every: list[str], best: list[str], weights_only: bo
 
 
 def _interval(text: str) -> int | timedelta:
-    if not (match := re.fullmatch(rf"([0-9][0-9_]{{0,11}}?)({'|'.join(_SECONDS)})?", text)):
+    if re.fullmatch(r"[0-9][0-9_]{0,11}", text):
+        return int(text)
+    if (time := common.parse_time(text)) is None:
         raise ValueError(f"{text!r} is neither a number of steps nor a time such as 30m, 6h or 1d")
-    return timedelta(seconds=min(int(match[1]) * _SECONDS[match[2]], 10**12)) if match[2] else int(match[1])
+    return time
 
 
 def _confirm(count: int) -> None:

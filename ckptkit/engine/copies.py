@@ -13,12 +13,11 @@ from ckptkit.ranks import Collective, Ranks, exit_hooks
 from ckptkit.ranks.copy_team import Team
 from ckptkit.ranks.node_team import NodeTeam
 from ckptkit.run.copier import Copier
-from ckptkit.run.notes import JobRecord, JobState
+from ckptkit.run.notes import JobRecord, JobState, error_text
 from ckptkit.run.part_writer import Kept, PartWriter
 from ckptkit.run.place import Place
 from ckptkit.run.writer import RunWriter
 from ckptkit.storage.progress import Meter
-from ckptkit.storage.urls import without_credentials
 
 _LABEL = "Copying to the mirror"
 _SECONDS_TO_RECORD = 5.0
@@ -198,13 +197,12 @@ class Copies:
         """Record in each place where the job stands. It waits for no other rank."""
         if not (self._owns_disk and self._is_the_runs_job()):
             return
-        cause = without_credentials(f"{type(error).__name__}: {error}".removesuffix(": "))[:1000] if error else None
-        job = JobRecord(state, datetime.now(timezone.utc).isoformat(), cause)
+        job = JobRecord(state, datetime.now(timezone.utc).isoformat(), error_text(error))
         for link in self._links if self._is_leader else ():
             link.copier.record(job, 0 if state == "running" else _SECONDS_TO_RECORD)
         home = self._places.home
         home.job = job
-        home.update_notes(**self._places.summary(home, self._places.order()))
+        home.update_notes(**self._places.summary(home, self._places.order()), **{} if self._links else {"mirror": None})
 
     def close(self, error: BaseException | None) -> None:
         """Wait for the mirrors. Under an exception it only waits for a copy whose outcome nobody has heard."""

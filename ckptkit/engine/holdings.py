@@ -186,7 +186,8 @@ class Holdings:
     def _is_left_as_it_was(self, name: str, state: State, origin: _Origin) -> bool:
         """Whether an entry beside the weights lacks what the checkpoint has for it, or is a new object."""
         value = state[name]
-        if (held := self._find(name, state)) is not None and held.checkpoint == origin.checkpoint:
+        # Metrics may have been added between two restores of one checkpoint.
+        if (held := self._find(name, state)) is not None and held.checkpoint.created == origin.checkpoint.created:
             return False
         if name not in origin.entries:
             return _has_object(value)

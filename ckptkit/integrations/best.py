@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from ckptkit.errors import abbreviate
 from ckptkit.run.directory import Run
+from ckptkit.run.followers import has_had_follower
 from ckptkit.run.rules import Best
 
 
@@ -27,10 +28,11 @@ class BestWatch:
         """At the first evaluation: raise if a rule goes by a metric that nobody gives."""
         is_first, self._has_evaluated = not self._has_evaluated, True
         known = sorted({*self._seen, *metrics})
-        if is_first and (unknown := [rule.metric for rule in self._scores if rule.metric not in known]):
+        unknown = [rule.metric for rule in self._scores if rule.metric not in known]
+        if is_first and unknown and not has_had_follower(run):
             raise ValueError(
                 f"Best({unknown[0]!r}) would keep nothing, since no metric has that name. "
-                f"The metrics are: {abbreviate(known, 30)}"
+                f"The metrics are: {abbreviate(known, 30)}. If a follower is to give it, start that one first"
             )
 
     def would_keep(self, metrics: Mapping[str, float]) -> bool:

@@ -9,7 +9,7 @@ from ckptkit.readers.scope import Scope
 from ckptkit.readers.seals import describe_file
 from ckptkit.readers.tools import json_files
 from ckptkit.readers.tools.listing import Folder
-from ckptkit.run import commit, names
+from ckptkit.run import added_metrics, commit, names
 from ckptkit.run.directory import Run
 from ckptkit.run.formats import manifest
 from ckptkit.run.formats.lineage import clock_at
@@ -28,7 +28,9 @@ def reseal(scope: Scope, record: Committed) -> list[FileRecord]:
         files = [_as_it_is(scope, record, each) if each.is_editable else each for each in record.manifest.files]
         clock = max(clock_at(datetime.now(timezone.utc)), record.clock + 1)
         renewed = replace(record.manifest, files=tuple(files), lineage=replace(lineage, clock=clock))
-        storage.write_bytes(storage.join(record.path, names.MANIFEST), manifest.dump(renewed))
+        data = manifest.dump(renewed)
+        added_metrics.carry_over(record, replace(record, manifest=manifest.parse(data)).id)
+        storage.write_bytes(storage.join(record.path, names.MANIFEST), data)
         commit.note_damage(storage, record.path, None)
         storage.sync_dir(record.path)  # the edit is reported as accepted next
     return files

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ckptkit.errors import CorruptCheckpointError, DamageError, DirectoryInUseError, NoCheckpointError, logger
-from ckptkit.run import copying, names, pins, selection
+from ckptkit.run import added_metrics, copying, names, pins, selection
 from ckptkit.run.names import Naming
+from ckptkit.run.notes import MirrorRecord, error_text
 from ckptkit.run.order import Order, is_good_record
 from ckptkit.run.place import Place
 from ckptkit.run.places import Places
@@ -47,7 +48,7 @@ class CatchUp:
         self._between_blocks, self._has_news, self._on_newest = between_blocks, has_news, on_newest
         self._durations: deque[float] = deque(maxlen=5)
         self._copy_began: float | None = None
-        self._has_copied = self._needs_pruning = self._has_warned_of_other_run = False
+        self._has_listed = self._has_copied = self._needs_pruning = self._has_warned_of_other_run = False
 
     def try_writing(self) -> None:
         """Raise if the mirror can't be written, or holds another run."""
@@ -71,6 +72,9 @@ class CatchUp:
         """Bring the mirror up to date, or raise. False if it gave way to a newer checkpoint, and must run again."""
         last_save = self._places.last_save
         self._look()
+        if self.is_writer:
+            with suppress(OSError):  # it must not keep the newest checkpoint back, and `_prune` raises it
+                added_metrics.exchange(self._home, self._mirror)
         order = self._places.order()
         self._warn_of_other_run(order)
         transfers = [each for each in self._places.wanted(self._mirror, order) if self.is_writer or each.is_urgent]
@@ -78,6 +82,8 @@ class CatchUp:
             self._write_notes(order, transfers)
         known = [*self._urgent(order)[:1], *filter(None, [last_save])]
         newest, lost = max(known, key=lambda each: each.clock, default=None), None
+        if self._home.notes.mirror is None:  # in case the first copy hangs
+            self.note_outcome(None)
         for transfer in (each for each in transfers if each.is_urgent):
             lost = self._copy(transfer) or lost
         # That there was nothing to copy is no evidence.
@@ -86,6 +92,7 @@ class CatchUp:
             if self._places.last_save is not last_save:
                 return False
             raise lost or CorruptCheckpointError(f"{newest.path} is damaged or gone, so the mirror cannot get it")
+        self.note_outcome(None)
         self._on_newest()
         for transfer in (each for each in transfers if not each.is_urgent):
             if self._has_news():
@@ -95,11 +102,28 @@ class CatchUp:
         self._prune()
         return True
 
+    def note_outcome(self, failure: BaseException | None) -> None:
+        """Record in the directory where the mirror stands, for `ckptkit status`."""
+        if not self.is_writer:
+            return
+        mirror, before = self._mirror, self._home.notes.mirror
+        there = mirror.inventory.index.by_id
+        copies = (there[each.id] for each in self._places.order().committed if each.id in there)
+        newest = next(filter(is_good_record, copies), None)
+        record = MirrorRecord(mirror.run.path)
+        if newest is not None:
+            record = record._replace(step=newest.manifest.step, created=newest.manifest.created.isoformat())
+        elif before is not None and before.place == record.place and not self._has_listed:
+            record = before
+        with suppress(OSError):  # a directory that can't be written fails the next save
+            self._home.note_mirror(record._replace(error=error_text(failure)))
+
     def _look(self) -> None:
         """Learn what may have changed in either place since the last pass."""
         home, mirror = self._home, self._mirror
         mirror.refresh()
         self._places.admit(mirror)
+        self._has_listed = True
         # A checkpoint that could not be read just after its save must not pass for one that needs no copy.
         for slot in home.inventory.unreadable():
             if (error := home.inventory.look_at(slot).error) and slot == max(home.inventory.records):
@@ -163,7 +187,8 @@ class CatchUp:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT) and self.is_writer:
                 self._mirror.tidy()
-                self._places.prune(self._mirror, Meter(), [Hold.UPLOADED])
+                self._mirror.followers.has_given_way = True
+                self._places.prune(self._mirror, Meter(), [Hold.UPLOADED, Hold.UNFINISHED])
             raise
         finally:
             self._home.in_use.discard(source.id)
@@ -204,11 +229,15 @@ class CatchUp:
         self._has_copied = self._needs_pruning = True
         behind = (self._places.last_save or copy).manifest.step - (mirror.anchor or copy).manifest.step
         lag = f"{behind} steps behind" if behind > 0 else "at the newest step"
-        logger.info("mirrored step %d: %s in %.2f s, and the mirror is %s", slot.step, size_text(size), seconds, lag)
+        figures = {"event": "mirrored", "step": slot.step, "bytes": size, "seconds": seconds, "lag": max(behind, 0)}
+        message = "mirrored step %d: %s in %.2f s, and the mirror is %s"
+        logger.info(message, slot.step, size_text(size), seconds, lag, extra=figures)
         if self.is_writer:
             mirror.tidy(below=slot)
 
     def _prune(self) -> None:
+        if self.is_writer:  # a score may have come during the copy
+            added_metrics.exchange(self._home, self._mirror)
         if self._has_copied and self._needs_pruning and self.is_writer:
             self._needs_pruning = False
             self._places.prune(self._mirror, Meter())

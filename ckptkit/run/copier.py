@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from ckptkit.errors import CheckpointError
@@ -78,7 +78,8 @@ class Copier:
     def record(self, job: JobRecord, seconds: float) -> None:
         """Have the thread record the state of the job, and wait a moment for that unless the mirror is failing."""
         with self._changed:
-            self.mirror.job, is_healthy = job, self._failure is None and not self.lacks_newest
+            self.mirror.job = job._replace(in_mirror=True)
+            is_healthy = self._failure is None and not self.lacks_newest
             ticket = self._ask()
             self._changed.wait_for(
                 lambda: max(self._answered, self._has_newest_since) >= ticket, seconds if is_healthy else 0
@@ -157,6 +158,9 @@ class Copier:
                     continue
             except BaseException as error:  # whoever waits must get an answer
                 failure = error
+                if not self._is_stopping:
+                    with suppress(Exception):
+                        self.work.note_outcome(error)
             if self._helpers is not None:
                 self._helpers.rest(wakes, failure)
             with self._changed:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ckptkit.errors import DamageError, warn
-from ckptkit.run import commit, names, pins, repair, shared_copy, subfolders
+from ckptkit.run import added_metrics, commit, names, pins, repair, shared_copy, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.directory import Run
 from ckptkit.run.formats import tool_paths
@@ -100,6 +100,7 @@ def _copy(
     if there.has_place:
         size = 0 if is_usable(there) else _mend(there, source, meter, copy)
         if isinstance(there := inspect(storage, there.path), Committed) and there.status is Status.COMMITTED:
+            added_metrics.pass_on(source, there)
             is_enough = is_copy_of(there, source, weights_only=is_thinned)
             return there.path, size + (0 if is_enough else _make_whole(source, there, meter, copy))
         raise there.error or VanishedError(f"{there.path} was pruned while it was being completed")
@@ -120,6 +121,7 @@ def _copy(
         with subfolders.writing(storage, claim.path, [file.name for file in files]):
             copy(source, files, storage, claim.path, meter)
         _copy_extras(source, storage, claim.path, meter, copy)
+        added_metrics.copy_into(source, storage, claim.path)
         for name in {names.THINNED_NOTE, names.PINNED_NOTE}.intersection(there.entries).difference(notes):
             storage.remove(storage.join(claim.path, name))  # from a copy that did not finish
         for name, contents in notes.items():

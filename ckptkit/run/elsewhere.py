@@ -30,13 +30,13 @@ def summarize(order: Order, run: Run, leaving: Container[str], *, is_home: bool)
     if not outside:
         return ()
     leading: dict[str, dict[str, float]] = {ranked[0].id: {}}
-    metrics = {name for each in outside.values() for name in each.manifest.metrics if len(name) <= _LONGEST_NAME}
+    metrics = {name for each in outside.values() for name in each.checkpoint.metrics if len(name) <= _LONGEST_NAME}
     for name in sorted(metrics)[:_MOST_METRICS]:
-        scored = [each for each in ranked if not math.isnan(each.manifest.metrics.get(name, math.nan))]
+        scored = [each for each in ranked if not math.isnan(each.checkpoint.metrics.get(name, math.nan))]
         living = [each for each in scored if each.id not in order.abandoned]
         for sign in (1, -1) if scored else ():
-            best = min(living or scored, key=lambda each: (sign * each.manifest.metrics[name], each.manifest.step))
-            leading.setdefault(best.id, {})[name] = best.manifest.metrics[name]
+            best = min(living or scored, key=lambda each: (sign * each.checkpoint.metrics[name], each.manifest.step))
+            leading.setdefault(best.id, {})[name] = best.checkpoint.metrics[name]
     return tuple(
         _entry(outside[key], is_home, key == ranked[0].id, values) for key, values in leading.items() if key in outside
     )
@@ -46,7 +46,7 @@ def out_of_sight(entries: Iterable[Elsewhere], order: Order, in_sight: Container
     """Those entries that still lead and lie in none of the places `in_sight`, such as on another machine's disk."""
 
     def leads(name: str, value: float) -> bool:
-        others = [each.manifest.metrics[name] for each in order.committed if name in each.manifest.metrics]
+        others = [each.checkpoint.metrics[name] for each in order.committed if name in each.checkpoint.metrics]
         return not any(each <= value for each in others) or not any(each >= value for each in others)
 
     found = {}

@@ -7,6 +7,7 @@ from ckptkit.errors import CheckpointError, DirectoryInUseError
 from ckptkit.run import names
 from ckptkit.run.directory import Run
 from ckptkit.storage import Lock
+from ckptkit.storage.lock_probe import lock_beside_probes
 from ckptkit.storage.thread_locks import ForkSafeLock
 
 _holders: "weakref.WeakValueDictionary[tuple[int, str], WriterLock]" = weakref.WeakValueDictionary()
@@ -56,7 +57,7 @@ class WriterLock:
         if (older := _holders.get(key)) is not None:
             older.close("a newer manager in this process has taken the directory over")
         try:
-            self._lock = storage.lock(storage.join(path, names.LOCK))
+            self._lock = lock_beside_probes(storage, storage.join(path, names.LOCK))
         except BlockingIOError:
             raise DirectoryInUseError(
                 f"another process is saving checkpoints to {path}: stop it, or use another directory"

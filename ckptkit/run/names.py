@@ -19,6 +19,8 @@ EXTRAS_NOTE = ".extras"
 FILES_NOTE = ".files"
 LOCK = ".lock"
 RUN_NOTES = ".run.json"
+FOLLOWERS = ".followers"
+METRICS_PREFIX = ".metrics-"
 PROBE_PREFIX = ".probe-"
 ABANDONED = "_abandoned"
 
@@ -132,4 +134,4 @@ def is_content(name: str) -> bool:
 def is_removable(name: str) -> bool:
     """Whether deleting a checkpoint takes this file along. Anything else is the user's."""
     notes = THINNED_NOTE, DAMAGED_NOTE, PINNED_NOTE, PART_NOTE, EXTRAS_NOTE, FILES_NOTE
-    return is_content(name) or is_temporary(name) or name in notes
+    return is_content(name) or is_temporary(name) or name in notes or name.startswith(METRICS_PREFIX)

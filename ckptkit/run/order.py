@@ -10,7 +10,7 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ckptkit.run import abandonment, names
+from ckptkit.run import abandonment, metric_files, names
 from ckptkit.run.abandonment import Abandoned, LostRound, has_seen
 from ckptkit.run.directory import Run
 from ckptkit.run.names import Naming, Slot
@@ -260,7 +260,8 @@ def as_twins(first: Committed, second: Committed) -> Committed:
     if names.PINNED_NOTE in second.entries:
         entries[names.PINNED_NOTE] = second.entries[names.PINNED_NOTE]
     status = Status.DAMAGED if problems else Status.COMMITTED
-    return replace(first, twin=second, entries=entries, problems=problems, status=status)
+    added = metric_files.united(first.added, second.added)
+    return replace(first, twin=second, added=added, entries=entries, problems=problems, status=status)
 
 
 def _lost_round(listing: Listing) -> LostRound | None:

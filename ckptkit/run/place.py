@@ -8,10 +8,11 @@ from typing import Any
 from ckptkit.errors import warn
 from ckptkit.run import commit, names
 from ckptkit.run.directory import Run
+from ckptkit.run.followers import Followers
 from ckptkit.run.formats.lineage import History, Lineage
 from ckptkit.run.inventory import Inventory
 from ckptkit.run.names import Slot
-from ckptkit.run.notes import JobRecord, RunNotes, read_notes, write_notes
+from ckptkit.run.notes import JobRecord, MirrorRecord, RunNotes, read_notes, write_notes
 from ckptkit.run.order import Listing
 from ckptkit.run.records import Committed, Record, Status, is_usable
 from ckptkit.run.rules import DEFAULT_RULE, Rules
@@ -31,6 +32,7 @@ class Place:
     def __init__(self, run: Run, given: Rules = (), gains_from: "Place | None" = None) -> None:
         self.run, self.given = run, given
         self.inventory = Inventory(run)
+        self.followers = Followers(run, self.inventory)
         self.anchor: Committed | None = None
         """The latest good checkpoint that this process has written or verified here. Only earlier ones may go."""
         self.in_use: set[str] = set()
@@ -73,10 +75,13 @@ class Place:
         """Look at the whole place afresh. It changes nothing there."""
         self.inventory.read_all()
         self._read_notes()
+        self.followers.refresh()
 
     def refresh(self) -> None:
         self.inventory.refresh()
         self._read_notes()
+        if names.FOLLOWERS in self.inventory.other_names or self.followers.by_key:
+            self.followers.refresh()
 
     def prepare(self) -> None:
         """Get a place that has just been looked at ready for a new step folder."""
@@ -99,6 +104,14 @@ class Place:
     def update_notes(self, **changes: Any) -> None:
         with self._writing_notes:
             self._write_notes(replace(self.notes, job=self.job or self.notes.job, **changes))
+
+    def note_mirror(self, mirror: MirrorRecord) -> None:
+        """Record where the mirror stands. A copy may outlast the lock, so all else stays as it is found."""
+        with self._writing_notes:
+            if self._recorded is not None and self._recorded.mirror != mirror:
+                self._read_notes()
+                if self._recorded is not None:
+                    self._write_notes(replace(self._recorded, mirror=mirror))
 
     def note_commit(self, lineage: Lineage | None, **changes: Any) -> None:
         """Record the rules, and the roll-backs that led to the checkpoint that is about to be committed."""

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from ckptkit.errors import CorruptCheckpointError, DamageError, DirectoryInUseError, NoCheckpointError, abbreviate, warn
-from ckptkit.run import elsewhere, pins, pruning, repair, selection
+from ckptkit.run import added_metrics, elsewhere, followers, pins, pruning, repair, selection
 from ckptkit.run.arranging import arrange
 from ckptkit.run.directory import Run
 from ckptkit.run.names import Slot
@@ -100,6 +100,10 @@ class Places:
             self._last_order = listings, order
         return order
 
+    def has_had_follower(self) -> bool:
+        """Whether anyone follows the run, or ever has, and so may give any metric later. It asks no mirror again."""
+        return followers.has_had_follower(self.home.run) or any(place.followers.by_key for place in self.all)
+
     def describe_others(self) -> str:
         """The places beside the directory, for ranks to compare."""
         others = ", ".join(place.run.path for place in self.all[1:]) or "none"
@@ -109,11 +113,17 @@ class Places:
         return next((place for place in self.all if place.run.storage is record.storage), None)
 
     def wanted(self, mirror: Place, order: Order) -> list[Transfer]:
-        return selection.wanted(order, self.home.inventory.index, mirror.inventory.index, mirror.rules, self.writer)
+        here, there = self.home.inventory.index, mirror.inventory.index
+        followed = mirror.followers.to_be_mirrored(order, mirror.rules, self.home.followers)
+        return selection.wanted(order, here, there, mirror.rules, self.writer, followed)
 
     def plan(self, place: Place) -> Plan:
         order = self.order()
-        return Plan(place, order, lambda: self._awaited(order) if place is self.home else ())
+        return Plan(
+            place,
+            order,
+            lambda: self._awaited(order) if place is self.home else added_metrics.unshared(place, self.home),
+        )
 
     def prune(self, place: Place, meter: Meter, ended: Container[Hold] = ()) -> None:
         """Remove from one place what its rules give up. A failure only warns."""
@@ -217,6 +227,7 @@ class Places:
         awaited: set[str] = set()
         for mirror in self.mirrors:
             awaited.update(each.source.id for each in self.wanted(mirror, order))
+            awaited.update(added_metrics.unshared(self.home, mirror))
             there = mirror.inventory.index
             awaited.update(key for key in there.pinned if pins.is_following(there.by_id[key]))
         return awaited

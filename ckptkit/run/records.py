@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
 from ckptkit.errors import CheckpointError, DamageError, FormatError, NoCheckpointError, Problem
-from ckptkit.run import names, parts, subfolders
+from ckptkit.run import metric_files, names, parts, subfolders
 from ckptkit.run.formats import bounded_json, lineage, manifest, seal
 from ckptkit.run.formats.manifest import FileRecord, Manifest, NewerFormatError
 from ckptkit.run.names import Naming, Slot
@@ -86,6 +86,8 @@ class Committed(Record):
     """A checkpoint with an intact manifest. Its other files may still be damaged."""
 
     manifest: Manifest
+    added: metric_files.Added = field(default_factory=dict)
+    """The metrics that were added after the save."""
     twin: "Committed | None" = field(default=None, compare=False, repr=False)
     """The copy of the same manifest in another place of the run, from which damage here is made good."""
     part: Part = field(default_factory=Part)
@@ -134,7 +136,7 @@ class Committed(Record):
         return Checkpoint(
             step=self.manifest.step,
             path=self.path,
-            metrics=dict(self.manifest.metrics),
+            metrics=self.manifest.metrics | metric_files.merged(self.added),
             created=self.manifest.created,
             size=sum(file.size for file in (*self.files, *self.manifest.extras)),
             weights_only=all(file.role == "weights" for file in self.files),
@@ -298,6 +300,8 @@ def _look(storage: Storage, path: str) -> Record:
     if slot is not None and slot.step != parsed.step:
         return damaged(f"it records step {parsed.step}, and the directory's name says {slot.step}")
     record = Committed(storage, path, slot, Status.COMMITTED, entries, manifest=parsed, part=part)
+    if added := metric_files.read_all(storage, path, record.id, entries):
+        record = replace(record, added=added)
     sizes = {name: entry.size for name, entry in entries.items()}
     here = (file for file in record.files if file.name not in part.absent)
     problems = tuple(filter(None, (size_problem(file, sizes.get(file.name)) for file in here)))

@@ -1,6 +1,6 @@
 """Which checkpoints a mirror should get: a pure function of what the run's places hold."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from ckptkit.run import copying, retention
@@ -33,7 +33,9 @@ def urgent(order: Order, here: Index, writer: str) -> list[Committed]:
     return [here.by_id[key] for key in keys if key in here.file_counts]
 
 
-def wanted(order: Order, here: Index, there: Index, rules: Rules, writer: str) -> list[Transfer]:
+def wanted(
+    order: Order, here: Index, there: Index, rules: Rules, writer: str, followed: Container[str] = ()
+) -> list[Transfer]:
     """The directory's checkpoints that the mirror lacks and would keep, the most urgent first.
 
     It asks the retention that prunes the mirror, so nothing is copied only to be removed. A mirror that is behind skips
@@ -56,7 +58,7 @@ def wanted(order: Order, here: Index, there: Index, rules: Rules, writer: str) -
         is_kept = rules is None or any(
             not (isinstance(rule, Last) and _is_by(source, writer)) for rule in reasons.get(key, ())
         )
-        if source.checkpoint.pinned or key in finite:
+        if source.checkpoint.pinned or key in finite or key in followed:
             transfers.append(Transfer(source, there.by_id.get(key), False, False))
         elif is_kept and (removal is None or removal.action == "thin"):
             weights_only = removal is not None and source.can_be_thinned

@@ -157,7 +157,8 @@ class RunWriter:
         """The metrics that a Best rule of this writer goes by and no checkpoint has. Only the first call looks."""
         expected, self._metrics_to_expect = self._metrics_to_expect, set()
         records = self.places.order().committed if expected else []
-        return sorted(name for name in expected if not any(name in each.manifest.metrics for each in records))
+        lacking = sorted(name for name in expected if not any(name in each.checkpoint.metrics for each in records))
+        return [] if lacking and self.places.has_had_follower() else lacking
 
     def _stand_at(self, position: Position) -> None:
         self.home.anchor = position.base if position.is_verified else None

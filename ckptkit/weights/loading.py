@@ -13,6 +13,7 @@ from ckptkit.readers import opening
 from ckptkit.readers.ownership import with_its_checkpoint
 from ckptkit.readers.scope import Scope
 from ckptkit.readers.tools.interface import Format, Wanted
+from ckptkit.run.pruned import explaining_loss, present_path
 from ckptkit.run.records import Checkpoint
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 from ckptkit.weights.reading import read_weights
@@ -41,7 +42,9 @@ def load_weights(
         raise TypeError("source is None, which is what best() gives while no checkpoint has the metric")
     request = WarmStart(model, strict, entry, rename, skip)
     storage, path = locate(source.path if isinstance(source, Checkpoint) else source, storage_options)
-    chosen, loaded = _load(storage, path, request)
+    path = present_path(storage, path, source) if isinstance(source, Checkpoint) else path
+    with explaining_loss(storage, path, was_checkpoint=isinstance(source, Checkpoint)):
+        chosen, loaded = _load(storage, path, request)
     for message in loaded.warnings:
         warn(message)
     if loaded.weights is not None:

@@ -116,8 +116,10 @@ class Restorer:
         seconds = time.monotonic() - started
         self.longest_restore = max(self.longest_restore, seconds)
         if call.is_leader:
-            size = size_text(record.checkpoint.size)
-            logger.info("restored step %d: %s in %.2f s, from %s", record.manifest.step, size, seconds, prepared.title)
+            step, size = record.manifest.step, record.checkpoint.size
+            figures = {"event": "restored", "step": step, "bytes": size, "seconds": seconds}
+            message = "restored step %d: %s in %.2f s, from %s"
+            logger.info(message, step, size_text(size), seconds, prepared.title, extra=figures)
         for message in contents.repairs() + repairs + settings.changes_undone(state, starts, contents.starting_values):
             warn(message)
         return record.checkpoint

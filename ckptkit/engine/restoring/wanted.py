@@ -53,7 +53,11 @@ class Wanted:
             copies = (each for each in order.committed if each.manifest.created == self.created)
         else:
             copies = (each for each in order.committed if each.slot == record.slot)
-        return next(map(order.united, copies), record)
+        found = next(map(order.united, copies), record)
+        is_another = isinstance(found, Committed) and found.manifest.created != self.created
+        if self.created is not None and (is_another or not found.has_place):
+            raise NoCheckpointError(f"there is no checkpoint in {record.path} as it was given: it has been pruned")
+        return found
 
 
 def resolve(which: Which, places: Places, locate: Locate) -> Wanted:

@@ -210,7 +210,11 @@ class Saver:
         self.copies.after_save(call)
         if call.is_leader:
             size, seconds = size_text(checkpoint.size), time.monotonic() - started
-            logger.info("saved step %d: %s in %.2f s, with a stall of %.2f s", checkpoint.step, size, seconds, stall)
+            step = checkpoint.step
+            figures = {"event": "saved", "step": step, "bytes": checkpoint.size, "seconds": seconds, "stall": stall}
+            logger.info(
+                "saved step %d: %s in %.2f s, with a stall of %.2f s", step, size, seconds, stall, extra=figures
+            )
         for message in saved.warnings:
             warn(message)
         return checkpoint

@@ -140,15 +140,20 @@ def seal(body: bytes) -> bytes:
     return OPENING + xxhash.xxh3_128_hexdigest(body).encode() + _MIDDLE + body + _CLOSING
 
 
-def open_envelope(data: bytes) -> tuple[dict[str, Any], int]:
-    """The body and its block size, once its checksum, version and hash are known to be right."""
+def unseal(data: bytes) -> bytes:
+    """The body that `seal` was given, once its checksum is known to be right."""
     bounded_json.check_size(len(data), MAX_SIZE)
     raw = data[_BODY_START : -len(_CLOSING)]
     if data != seal(raw):
         if not data.startswith(OPENING):
             raise FormatError("not a ckptkit manifest" if data else "the file is empty")
         raise FormatError("its checksum does not match: the file is cut short or altered")
-    body = bounded_json.parse_object(raw, MAX_SIZE)
+    return raw
+
+
+def open_envelope(data: bytes) -> tuple[dict[str, Any], int]:
+    """The body and its block size, once its checksum, version and hash are known to be right."""
+    body = bounded_json.parse_object(unseal(data), MAX_SIZE)
     version = count(body, "format")
     if version > FORMAT_VERSION:
         raise NewerFormatError(
@@ -167,7 +172,7 @@ def parse(data: bytes) -> Manifest:
     manifest = Manifest(
         step=count(body, "step"),
         created=parse_time(field(body, "created", str)),
-        metrics={name: _parse_metric(name, value) for name, value in field(body, "metrics", dict).items()},
+        metrics=parse_metrics(body),
         has_nan=field(body, "has_nan", bool),
         weights_entry=None if body.get("weights_entry") is None else field(body, "weights_entry", str),
         world_size=count(body, "world_size"),
@@ -257,6 +262,10 @@ def parse_time(text: str) -> datetime:
     if time is None or time.tzinfo is None:
         raise FormatError("'created' is not a time with a zone")
     return time
+
+
+def parse_metrics(body: Any) -> dict[str, float]:
+    return {name: _parse_metric(name, value) for name, value in field(body, "metrics", dict).items()}
 
 
 def _parse_metric(name: str, value: Any) -> float:
