@@ -253,6 +253,7 @@ def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks
         options["strategy"] = pl.strategies.ModelParallelStrategy(size, 1, settings.pop("is_split", True))
     if before is not None:
         before()
+    directory = str(directory).format(rank=rank)
     root = os.path.dirname(directory)
     trainer = pl.Trainer(callbacks=[Events(), *added], default_root_dir=root, **options | settings)
     try:

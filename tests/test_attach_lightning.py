@@ -256,6 +256,18 @@ def test_the_weights_of_a_sharded_run_are_exported(train, run, tmp_path):
     assert safetensors.torch.load_file(tmp_path / "model.safetensors")["layers.0.weight"].shape == (16, 3)
 
 
+@slow
+@pytest.mark.parametrize("module", ["Regression", "Sharded"])
+def test_each_rank_has_a_disk_of_its_own(train, tmp_path, module):
+    settings = {"ranks": 2, "module": module, "max_epochs": 1}
+    expected = train(**settings).weights
+    settings |= {"attach": {"shared": False, "mirror": tmp_path / "mirror"}}
+    train(tmp_path / "node {rank}", events={3: TERM}, **settings)
+    shutil.rmtree(tmp_path / "node 1")
+    resumed = train(tmp_path / "node {rank}", **settings)
+    assert (resumed.error, resumed.weights) == (None, expected) and resumed.steps[0] > 3
+
+
 def on_slurm(record):
     """`scontrol` is a script that notes its arguments, and the steps that are saved by then."""
     script = record.parent / "scontrol"

@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -45,14 +45,26 @@ class LightningFiles:
         strategy = self._trainer.strategy
         plugin = _Plugin(torch.save if deferred is None else deferred.torch_save, self._weights_only)
         save = strategy.save_checkpoint if self._has_saved else partial(self._first_save, strategy.save_checkpoint)
-        with self._internals.replaced("plugin", plugin), replaced(strategy, "save_checkpoint", save):
-            self._trainer.save_checkpoint(os.path.join(folder, NAME), weights_only=False)
+        with self._using(plugin, folder) as path, replaced(strategy, "save_checkpoint", save):
+            self._trainer.save_checkpoint(path, weights_only=False)
         self._has_saved = True
 
+    def loading_from(self, folder: str) -> AbstractContextManager[str]:
+        return self._using(_Plugin(torch.save, self._weights_only), folder)
+
     @contextmanager
-    def loading_from(self, folder: str) -> Iterator[str]:
-        with self._internals.replaced("plugin", _Plugin(torch.save, self._weights_only)):
-            yield os.path.join(folder, NAME)
+    def _using(self, plugin: _Plugin, folder: str) -> Iterator[str]:
+        """Gives the file's path. A sharded strategy would take rank 0's, though each machine may have its own."""
+        strategy, path = self._trainer.strategy, os.path.join(folder, NAME)
+
+        def broadcast(own: Callable[..., Any], obj: Any, src: int = 0) -> Any:
+            return obj if obj is path else own(obj, src)
+
+        with (
+            self._internals.replaced("plugin", plugin),
+            replaced(strategy, "broadcast", partial(broadcast, strategy.broadcast)),
+        ):
+            yield path
 
     def size_to_defer(self) -> int:
         trainer = self._trainer
