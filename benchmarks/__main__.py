@@ -14,6 +14,7 @@ from benchmarks import (
     fine_tuning,
     growth,
     large_state,
+    lightning_attach,
     long_mirror,
     many_ranks,
     many_things,
@@ -60,6 +61,7 @@ SUITES = {
     "streams": streams.costs,
     "trainer": trainer_attach.costs,
     "trainer-stream": trainer_attach.stream_resume,
+    "lightning": lightning_attach.costs,
     "earlier-release": earlier_release.costs,
     "faults": faults.beside_peers,
 }

@@ -70,9 +70,8 @@ def run_framework_snippets(directory):
 def test_the_snippets_for_frameworks(tmp_path):
     with ProcessPoolExecutor(1, fork_server()) as pool:  # they change the process's settings
         pool.submit(run_framework_snippets, tmp_path).result()
-    assert [(item.kind, item.status) for item in ckptkit.verify(tmp_path).newest_good] == [
-        *(("lightning", "ok"), ("trainer", "ok"))
-    ]
+    found = sorted((item.kind, item.status) for item in ckptkit.verify(tmp_path).newest_good)
+    assert found == [*[("ckptkit", "ok")] * 4, ("lightning", "ok"), ("trainer", "ok")]
 
 
 @pytest.mark.parametrize("page", [name for name in PAGES if COMMANDS[name] and name != "drill.md"])

@@ -124,6 +124,12 @@ class Lane(Dataset[Any]):
         """
         self._answers: Iterator[Made] = iter(())
 
+    def may_remember(self) -> bool:
+        """Whether the dataset's next pass may depend on how far this one has come."""
+        if not self._lives_on or is_of_datasets_library(self.dataset):
+            return False
+        return self._is_in_worker or self._put_back is None or self._carries_state or self._carried() is not None
+
     def _answer(self, ticket: Any) -> Progress | Made | Ended:
         if self._put_back is None:
             self._parts = parts.parts_of(self.dataset)

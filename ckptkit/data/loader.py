@@ -104,6 +104,11 @@ def is_stream(loader: ResumableLoader) -> bool:
     return isinstance(loader._source, Stream)
 
 
+def may_remember(loader: ResumableLoader) -> bool:
+    """Whether a stream that a plain DataLoader started again might go on from where its last pass was left."""
+    return isinstance(loader._source, Stream) and loader._source.may_remember()
+
+
 def position_of(loader: ResumableLoader) -> Position:
     return loader._source.position
 

@@ -192,6 +192,9 @@ class Stream:
         self._drop_workers()
         self.position, self._turn, self._bookmarks = position, 0, [Bookmark()] * len(self._bookmarks)
 
+    def may_remember(self) -> bool:
+        return self._lane.may_remember()
+
     def _drop_workers(self) -> None:
         self._pass = self._inner = None
         self._lane.close()

@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
-from ckptkit.run.formats.tool_paths import TRAINER
+from ckptkit.run.formats.tool_paths import LIGHTNING, TRAINER
 from ckptkit.weights.diff_leaves import Flat, Keys
 
 _OF_TRAINER = ("trainer_state.json", "training_args.bin")
 """The log has times, and the arguments may have a directory for each run."""
+_OF_LIGHTNINGS_CALLBACKS = frozenset(
+    ("time_elapsed", "dirpath", "best_model_path", "best_k_models", "kth_best_model_path", "last_model_path")
+) | {"best_model_score", "kth_value", "current_score"}
+"""Timer's time, and ModelCheckpoint's record of its files, which it drops when the logger has a new directory."""
 
 
 def without_bookkeeping(flat: Flat) -> Flat:
@@ -14,4 +18,8 @@ def without_bookkeeping(flat: Flat) -> Flat:
 
 
 def _is_bookkeeping(keys: Keys) -> bool:
-    return keys[0] == TRAINER and keys[1] in _OF_TRAINER
+    if keys[0] == LIGHTNING:
+        is_of_callback = "callbacks" in keys and not _OF_LIGHTNINGS_CALLBACKS.isdisjoint(keys)
+        return is_of_callback or not {"hyper_parameters", "datamodule_hyper_parameters"}.isdisjoint(keys[:4])
+    is_logged = keys[0] == "progress" and "logged" in keys[:5]  # under Lightning, and may be a speed
+    return is_logged or (keys[0] == TRAINER and keys[1] in _OF_TRAINER)

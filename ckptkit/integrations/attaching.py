@@ -37,5 +37,9 @@ def attach(
         from ckptkit.integrations.trainer.attaching import attach_trainer
 
         attach_trainer(trainer, options)
+    elif any(is_instance(trainer, package, "Trainer") for package in ("lightning.pytorch", "pytorch_lightning")):
+        from ckptkit.integrations.lightning.attaching import attach_lightning
+
+        attach_lightning(trainer, options)
     else:
         raise TypeError(f"attach takes a Trainer of Hugging Face's or of Lightning's, not a {type(trainer).__name__}")

@@ -17,7 +17,14 @@ from ckptkit.manager import CheckpointManager
 from ckptkit.run import names
 from ckptkit.state.libraries import is_instance
 
-_NOT_FOR_THE_HUB = (names.RUN_NOTES, names.LOCK, f"{names.PROBE_PREFIX}*", ".ckptkit-*", f".{names.RUN_NOTES}*")
+_NOT_FOR_THE_HUB = (
+    names.LOCK,
+    ".ckptkit-*",
+    f"{names.RUN_NOTES}*",
+    f".{names.RUN_NOTES}*",
+    f"{names.PROBE_PREFIX}*",
+    f"{names.FOLLOWERS}/*",
+)
 """A push uploads `output_dir`, and these name machines and buckets, or are still being written."""
 
 

@@ -9,7 +9,8 @@ TRAINER, LIGHTNING = FRAMEWORKS = "$trainer", "$lightning"
 """The entries of `attach`. Their files lie at the top of a checkpoint, where their frameworks expect them."""
 
 _RESERVED = re.compile(
-    r"files|extras|manifest\.json|state(-.*)?\.(json|tensors)|\.(incomplete|thinned|damaged|pinned|part|extras|files)"
+    r"files|extras|manifest\.json|state(-.*)?\.(json|tensors)"
+    r"|\.(incomplete|thinned|damaged|pinned|part|extras|files|metrics-.*)"
 )
 _UNPORTABLE = re.compile(r'[%/\\:*?"<>|#\[\]\x00-\x1f\x7f\udc80-\udcff]|[. ]\Z')
 
