@@ -33,7 +33,7 @@ from ckptkit import CheckpointManager
 from ckptkit.engine.collector import collector_paused
 from ckptkit.engine.saving.assignment import Outline
 from ckptkit.engine.saving.files import Written, build_manifest
-from ckptkit.engine.saving.protocol import agree_on_plan
+from ckptkit.engine.saving.planning import Planning, report_of
 from ckptkit.ranks import open_collective
 from ckptkit.ranks.mailbox import Mailbox
 from ckptkit.run import names
@@ -159,7 +159,7 @@ def _written(rank: int) -> Written:
 
 
 def _simulate(size: int) -> tuple[float, float, int]:
-    """A save's four rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
+    """A save's three rounds, with the real planner and manifest. Each rank has its own connections and writes no file.
 
     It gives the seconds in all, the processor seconds of rank 0, and the bytes of the manifest.
     One thread plays all ranks but the first, in turn: a thousand threads would mostly fight over the GIL.
@@ -175,11 +175,16 @@ def _simulate(size: int) -> tuple[float, float, int]:
     outlines, written = [_outline(rank, size, shapes) for rank in members], list(map(_written, members))
     calls = [open_collective(mailboxes[rank], "save", rank, members, 600) for rank in members]
 
+    def first_report(rank: int) -> list[Any]:
+        return ["step 1 with weights 'model'", [], report_of(outlines[rank])]
+
     def lead() -> tuple[float, int]:
         started = time.thread_time()
         with collector_paused(), calls[0] as call:
-            call.agree()
-            plan = agree_on_plan(call, Captured(weights_entry="model"), outlines[0])[1]
+            planning, reports = Planning(call, Captured(weights_entry="model")), call.gather(first_report(0))
+            call.require_same("what to save", [request for request, _, _ in reports])
+            call.scatter(planning.replies_to([report for _, _, report in reports]))
+            plan = planning.plan
             assert plan is not None
             call.agree()
             data = manifest.dump(build_manifest(1, {}, "model", plan.shards, call.gather(written[0])))
@@ -189,10 +194,7 @@ def _simulate(size: int) -> tuple[float, float, int]:
 
     def follow() -> None:
         for call in calls[1:]:
-            call.gather(None)
-        for call in calls[1:]:
-            call.broadcast(None)
-            call.gather(["host", outlines[call.rank].pack()])
+            call.gather(first_report(call.rank))
         for call in calls[1:]:
             assert call.scatter([]).own
             call.gather(None)

@@ -31,6 +31,7 @@ from tests.nodes import (
     watching,
 )
 from tests.ranks import on_ranks
+from tests.support import assert_same
 from tests.test_ranks import torchrun
 
 LOST = "step 4, 3 had not reached the mirror.*using step 2 instead"
@@ -368,3 +369,33 @@ def test_a_bucket_that_was_down_catches_up_and_serves_other_nodes(tmp_path, buck
     proxy.fault = lambda request: "503" if (tmp_path / "outage").exists() else None
     on_ranks(2, with_a_bucket, tmp_path, kind, bucket / "run", s3_server.options(proxy.port))
     assert bucket.verify().ok and bucket.verify().resume_from.step == 9
+
+
+def zero_on_nodes(rank, root):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(800, 800), torch.nn.Linear(800, 800))
+        return {"model": model, "optimizer": ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)}
+
+    def moments(state):
+        return [each["exp_avg"] for each in state["optimizer"].optim.state.values()]
+
+    cluster, saved = Cluster(root / "first", "zero"), build(0)
+    saved["model"](torch.ones(800)).sum().backward()
+    saved["optimizer"].step()
+    saved["optimizer"].zero_grad()
+    with cluster.manager("ab") as manager:
+        manager.save(1, saved)
+    for nodes in ("ab", "ba"):
+        with cluster.copy(nodes, without=["mirror"]).manager(nodes) as manager:
+            manager.restore(restored := build(1))
+        assert_same(moments(restored), moments(saved))
+    with pytest.raises(CorruptCheckpointError, match="Bring the missing node back"):
+        cluster.copy("alone", without=["b", "mirror"]).manager("ab").restore(build(1))
+
+
+@pytest.mark.slow
+def test_large_state_of_a_ranks_own_stays_on_its_node_and_reaches_another_through_the_mirror(tmp_path):
+    on_ranks(2, zero_on_nodes, tmp_path)

@@ -1,29 +1,26 @@
 """One save on one rank, from top to bottom.
 
-A save takes four rounds of messages, whatever the number of ranks. `plan_save` has the first two: they settle what is
-left out and who writes what. A background save then copies this rank's share, and leaves the other two, in
-`write_and_commit`, to a thread. Other tools write their files in between: see `tool_files`. Nodes with a disk
-each take a few more rounds: see `destination`.
+A save takes three rounds of messages, whatever the number of ranks. `plan_save` has the first, which settles who writes
+what. A background save then copies this rank's share, and leaves the other two, in `write_and_commit`, to a thread.
+Other tools write their files in between: see `tool_files`. Frozen tensors add a round, and nodes with a disk each add
+a few: see `destination`.
 """
 
-import socket
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
-from ckptkit.engine.saving import stages
-from ckptkit.engine.saving.assignment import Assignment, Outline, interned
+from ckptkit.engine.saving.assignment import Assignment
 from ckptkit.engine.saving.destination import Destination, destination_of
 from ckptkit.engine.saving.extras import ExtraFiles
 from ckptkit.engine.saving.files import RankFiles, Written, build_manifest
-from ckptkit.engine.saving.frozen import FrozenKeeper, as_shared_copy, frozen_parts
-from ckptkit.engine.saving.plan import WritePlan, divide, outline
-from ckptkit.engine.saving.replicas import Replicas, checksums_of
-from ckptkit.engine.saving.stages import ChecksumsWanted
+from ckptkit.engine.saving.frozen import FrozenKeeper, Omission, as_shared_copy, frozen_parts
+from ckptkit.engine.saving.plan import WritePlan, outline
+from ckptkit.engine.saving.planning import Planning, report_of
+from ckptkit.engine.saving.replicas import Replicas
 from ckptkit.engine.saving.tool_files import ToolFiles
 from ckptkit.errors import abbreviate
 from ckptkit.ranks import Collective, message
@@ -96,27 +93,32 @@ def plan_save(
     *,
     is_trial: bool = False,
 ) -> Save:
-    # Round 1: the ranks mean the same save, and rank 0 decides which frozen tensors stay out of it.
+    # Round 1: the ranks mean the same save, and every tensor gets a writer.
     kind = "" if captured.is_full else " weights-only"
     tools = f" and Files {captured.tool_entries}" if captured.tool_entries else ""
-    reports = call.gather([f"step {step}{kind} with weights {captured.weights_entry!r}{tools}", frozen_parts(captured)])
-    call.require_same("what to save", [request for request, _ in reports])
-    decision, left_out = None, None
-    if any(parts for _, parts in reports):
+    request, frozen = f"step {step}{kind} with weights {captured.weights_entry!r}{tools}", frozen_parts(captured)
+    reports = call.gather([request, frozen, None if frozen else _report(call, captured)])
+    call.require_same("what to save", [request for request, _, _ in reports])
+    planning, left_out = Planning(call, captured), None
+    if any(parts for _, parts, _ in reports):
         with writer.lock.turn:
             writer.check(step)
-            decision, left_out = keeper.decide((parts for _, parts in reports), is_trial=is_trial)
-    if (omission := call.broadcast(decision)) is not None:
-        if omission.to_copy and not is_trial:
-            copy = _divide(call, step, as_shared_copy(captured, omission.to_copy))
-            _write_shared_copy(copy, omission.copy, writer)
-            keeper.note_written(omission.copy)
-            captured.warnings += filter(None, [omission.warning])
-        for name in omission.left_out:
-            if name in captured.tensors and captured.tensors[name].frozen:
-                del captured.tensors[name]
-                captured.features.add("frozen")
-    # Round 2: every remaining tensor gets a writer.
+            decision, left_out = keeper.decide((parts for _, parts, _ in reports), is_trial=is_trial)
+        reply = call.broadcast(decision)
+    else:
+        reply = call.scatter(planning.replies_to([report for _, _, report in reports]))
+    if not isinstance(reply, Omission):
+        return _planned(call, step, captured, planning, reply)
+
+    # With frozen tensors, that round has only settled which of them stay out, and the rest get writers in another.
+    if reply.to_copy and reply.copy is not None and not is_trial:
+        _write_shared_copy(_divide(call, step, as_shared_copy(captured, reply.to_copy)), reply.copy, writer)
+        keeper.note_written(reply.copy)
+        captured.warnings += filter(None, [reply.warning])
+    for name in reply.left_out:
+        if name in captured.tensors and captured.tensors[name].frozen:
+            del captured.tensors[name]
+            captured.features.add("frozen")
     return replace(_divide(call, step, captured), left_out=left_out)
 
 
@@ -125,7 +127,7 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
     with writer.lock.turn, writer.freeing_room_if_full():
         if tools is not None:
             tools.finish(call, meter)
-        # Round 3: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
+        # Round 2: rank 0 compares the replicas, locks the run and claims a directory. Every rank then writes and syncs
         # its own files there.
         files = RankFiles(captured, save.assignment, call.rank)
         reserve = partial(writer.reserve, save.step, meter=meter, naming=save.naming)
@@ -134,7 +136,7 @@ def write_and_commit(save: Save, writer: RunWriter, remarks: Remarks, meter: Met
         if tools is not None and call.is_leader:  # only rank 0 knows yet that all ranks are done with the folder
             tools.workspace.remove()
 
-        # Round 4: rank 0 alone commits and prunes, and tells the others.
+        # Round 3: rank 0 alone commits and prunes, and tells the others.
         verdict = None
         if save.plan is not None and claim is not None:
             previous = writer.previous_checkpoint()
@@ -176,34 +178,21 @@ def preflight(save: Save, writer: RunWriter, meter: Meter) -> None:
         save.call.agree()
 
 
-def agree_on_plan(
-    call: Collective, captured: Captured, own: Outline
-) -> tuple[Assignment, WritePlan | None, dict[str, str]]:
-    """This rank's assignment; on rank 0 the whole plan; and the checksums that were taken to make it."""
-    reports, checksums = call.gather([socket.gethostname(), own.pack()]), dict[str, str]()
-    hosts, outlines = [host for host, _ in reports], Outline.unpack(packed for _, packed in reports)
-
-    def plan_with(found: Mapping[tuple[int, ...], list[str]]) -> WritePlan | None:
-        if not call.is_leader:
-            return None
-        plan, crowding = divide(call, captured, outlines, found), Counter(hosts)
-        for assignment, host in zip(plan.assignments, hosts, strict=True):
-            assignment.ranks_on_host = crowding[host]
-        return plan
-
-    questions = stages.questions(outlines) if call.is_leader else []
-    plan = None if questions else plan_with({})
-    if isinstance(reply := call.scatter(interned(plan.assignments) if plan else questions), ChecksumsWanted):
-        checksums = checksums_of(captured, reply.names)
-        plan = plan_with(stages.alike(outlines, call.gather(checksums)))
-        reply = call.scatter(interned(plan.assignments) if plan else [])
-    return reply, plan, checksums
+def _report(call: Collective, captured: Captured) -> list[Any]:
+    return report_of(outline(captured, alone=call.size == 1))
 
 
 def _divide(call: Collective, step: int, captured: Captured) -> Save:
-    mine, plan, checksums = agree_on_plan(call, captured, outline(captured, alone=call.size == 1))
-    replicas = Replicas(call, captured, mine.tensor_names, mine.compared_by_host, checksums)
-    return Save(call, step, captured, mine, replicas, plan)
+    planning = Planning(call, captured)
+    return _planned(
+        call, step, captured, planning, call.scatter(planning.replies_to(call.gather(_report(call, captured))))
+    )
+
+
+def _planned(call: Collective, step: int, captured: Captured, planning: Planning, reply: Any) -> Save:
+    mine = planning.assignment_from(reply)
+    replicas = Replicas(call, captured, mine.tensor_names, mine.compared_by_host, planning.checksums)
+    return Save(call, step, captured, mine, replicas, planning.plan)
 
 
 def _write_shared_copy(save: Save, name: str, writer: RunWriter) -> None:
