@@ -463,3 +463,35 @@ def test_an_evaluator_of_the_mirror_is_killed_and_goes_on_beside_a_live_job(make
     assert sorted(map(int, second.communicate(timeout=120)[0].split())) == list(range(2, 10))
     assert second.returncode == 0 and place.manager("far").best("loss", "min").step == 6
     assert 6 in steps_of(CheckpointManager(run))
+
+
+def test_export_does_not_pass_off_the_best_so_far_as_the_best(run, tmp_path):
+    def score_early(step):
+        if step == 3:
+            manager.wait()
+            manager._saver.copies.await_copies()
+            drain(evaluator, best=4)
+
+    manager, evaluator = (
+        CheckpointManager(run, keep=BEST, mirror=tmp_path / "mirror"),
+        CheckpointManager(tmp_path / "mirror"),
+    )
+    drain(evaluator)
+    train(manager, 5, score_early)
+    export = ["export", tmp_path / "mirror", tmp_path / "best.safetensors", "--force", "--best"]
+    assert "step 2 is only the best so far" in command(*export)[2]
+    assert drain(evaluator, best=4) == [3, 4, 5] and command(*export)[::2] == (0, "")
+    export[1] = run
+    status, _, errors = command(*export)
+    assert status == 2 and "no loss for step 3, 4, 5" in errors and "ckptkit copy" in errors
+    command("copy", tmp_path / "mirror", run)
+    status, output, errors = command(*export)
+    assert (status, errors) == (0, "") and "step-00000004" in output
+
+
+def test_a_job_says_once_that_it_prunes_what_has_no_score(run, capsys):
+    drain(CheckpointManager(run))
+    train(CheckpointManager(run, keep=BEST), 10)
+    assert not capsys.readouterr().err
+    train(CheckpointManager(run, keep=BEST), 14)
+    assert capsys.readouterr().err.count("without the metric 'loss'") == 1

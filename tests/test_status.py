@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -253,3 +254,22 @@ def test_the_manuals_recipe_for_tensorboard(tmp_path, run, monkeypatch, caplog):
     names["board"].close()
     (point,) = events.EventAccumulator("boards/gpt").Reload().Scalars("checkpoints/saved_bytes")
     assert (point.step, point.value) == (7, size)
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate, lambda steps: (step for step in steps)])
+@pytest.mark.parametrize(("how", "state"), [("raise", "failed"), ("break", "finished"), ("return", "finished")])
+def test_an_error_that_the_script_catches_does_not_finish_the_run(run, capsys, wrap, how, state):
+    def loop(manager):
+        count = 0
+        for _ in wrap(manager.steps(marked(0), 9, every=2)):
+            if (count := count + 1) < 4:
+                continue
+            if how == "break":
+                break
+            return how == "return" or int("not a number")
+        return None
+
+    with CheckpointManager(run) as manager, suppress(ValueError):
+        loop(manager)
+    assert json.loads(command("status", run, "--json")[1])["runs"][0]["state"] == state
+    assert ("in place of break" in capsys.readouterr().err) == (how != "raise")

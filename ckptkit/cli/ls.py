@@ -117,7 +117,7 @@ def _as_json(record: Record, marks: list[str]) -> dict[str, Any]:
 def _columns(record: Record) -> tuple[str, ...]:
     number = _step_of(record)
     step = f"{'?' if number is None else number}" + (
-        f"-r{record.slot.round}" if record.slot and record.slot.round else ""
+        f"-r{record.slot.round}" if record.slot and record.slot.round > 0 else ""
     )
     if not isinstance(record, Committed):
         return step, "", "", "", ""

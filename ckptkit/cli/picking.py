@@ -9,8 +9,9 @@ from ckptkit.errors import NoCheckpointError, abbreviate, warn
 from ckptkit.readers.candidates import trainers_rule
 from ckptkit.readers.own_format import read_at
 from ckptkit.readers.tools.interface import Picker
-from ckptkit.run import elsewhere
+from ckptkit.run import elsewhere, followers
 from ckptkit.run.directory import Run, is_checkpoint_directory
+from ckptkit.run.notes import RunNotes, read_notes
 from ckptkit.run.order import Order
 from ckptkit.run.records import Committed, is_usable
 from ckptkit.run.rules import Best
@@ -81,7 +82,9 @@ def rule_for(run: Run, order: Order, best: str) -> Best:
         return trainers
     rules = [rule for rule in order.recorded_rules() if best in ("", rule.metric)]
     if not best and len(rules) != 1:
-        raise ValueError(f"{run.path} was not saved with one Best rule: say which, as in --best val_loss:min")
+        has = f"has {len(rules)} Best rules" if rules else "was not saved with one Best rule"
+        choices = " or ".join(f"--best {rule.metric}" for rule in rules) or "--best val_loss:min"
+        raise ValueError(f"{run.path} {has}: say which, as in {choices}")
     return rules[0] if rules else parse_best(best)
 
 
@@ -94,4 +97,24 @@ def winners_of(run: Run, order: Order, rule: Best) -> list[Committed]:
         )
     if (entry := elsewhere.better(elsewhere.recorded(run), order, rule)) is not None:
         warn(f"the run's best {rule.metric} is step {entry.step}, which lies in {elsewhere.describe(entry)}")
+    _check_for_late_scores(run, order, rule, winners[0])
     return winners
+
+
+def _check_for_late_scores(run: Run, order: Order, rule: Best, winner: Committed) -> None:
+    """Warn if a follower has yet to score some checkpoints. Raise if no job is left to bring its scores here."""
+    living = {each.id: each for each in order.committed if each.id not in order.abandoned}
+    scored = {key for key, each in living.items() if rule.metric in each.checkpoint.metrics}
+    added = {key for key in scored if rule.metric not in living[key].manifest.metrics}
+    for follower in followers.read(run).values():
+        waiting = [living[key].manifest.step for key in follower.unfinished(order) if key in living.keys() - scored]
+        if not waiting or added.isdisjoint(follower.finished):
+            continue
+        lack = f"the follower {follower.name!r} has given no {rule.metric} for step {abbreviate(sorted(waiting))}"
+        job = (read_notes(run) or RunNotes()).job
+        if follower.is_copy and job is not None and job.state != "running":
+            raise NoCheckpointError(
+                f"{lack} in {run.path}. It works in the run's other place, where its last scores stay. Use that place, "
+                f"or bring them here with `ckptkit copy`. The best one here is --step {winner.manifest.step}"
+            )
+        warn(f"{lack} yet, so step {winner.manifest.step} is only the best so far")

@@ -32,6 +32,8 @@ class Ending:
     def __init__(self, places: Destinations, background: Background) -> None:
         self._places, self._background, self._pid = places, background, os.getpid()
         self._is_open = False
+        self.was_interrupted = False
+        """Whether an exception is known to have left the loop. The script may go on to catch it."""
 
     def record(self, state: JobState, error: BaseException | None = None) -> None:
         self.forget()
@@ -52,6 +54,8 @@ class Ending:
             return
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
+        elif error is None and self.was_interrupted:
+            error = CheckpointError("an exception left the loop before its last step")
         self._background.settle()
         error = error or self._background.failure
         self.record("failed" if error else "finished", error)

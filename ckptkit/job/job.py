@@ -158,7 +158,7 @@ class Job:
             self._close()
         if not is_unknown:
             self.preemption.pass_on()
-        elif body is not None:
+        elif body is not None and not self.ending.was_interrupted:
             self._report_unsaved(body)
 
     def _or_leave(self, work: Callable[..., T], *arguments: Any) -> T:

@@ -1,8 +1,10 @@
 """The iterator that `CheckpointManager.steps` returns. It drives a job."""
 
+import sys
 from collections.abc import Callable, Generator, Iterator
 
 from ckptkit.job.job import Job
+from ckptkit.job.unwinding import ForStatement
 
 
 class Steps(Iterator[int]):
@@ -10,8 +12,11 @@ class Steps(Iterator[int]):
 
     def __init__(self, job: Job, on_start: Callable[[], None]) -> None:
         self._generator, self._preemption = _drive(job, on_start), job.preemption
+        self._ending = job.ending
+        self._statement: ForStatement | None = None
 
     def __next__(self) -> int:
+        self._statement = self._statement or ForStatement(sys._getframe().f_back)
         return next(self._generator)
 
     def close(self) -> None:
@@ -22,6 +27,8 @@ class Steps(Iterator[int]):
 
     def __del__(self) -> None:
         try:
+            if self._statement is not None and self._statement.is_left_by_exception(sys._getframe().f_back):
+                self._ending.was_interrupted = True
             self._generator.close()
         finally:
             self._pending_error = self._preemption.pass_on_from_finalizer()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckptkit.errors import DamageError, logger, warn
+from ckptkit.errors import DamageError, logger, tell, warn
 from ckptkit.run import followers, pins, trainer_names
 from ckptkit.run.directory import Run
 from ckptkit.run.followers import Follower
@@ -49,18 +49,20 @@ def follow(runs: Sequence[Run], writable: Sequence[Run], name: str, timeout: flo
 
 
 def _checkpoints(view: "_View", progress: "_Progress", timeout: float | None) -> Iterator[Checkpoint]:
-    waiting_since = time.monotonic()
+    waiting_since, has_yielded = time.monotonic(), False
     while True:
         order = view.poll()
         if unfinished := list(progress.follower.unfinished(order)):
             if (checkpoint := _take(order.copies[unfinished[-1]], view, progress)) is not None:
                 yield checkpoint
                 progress.finish(unfinished[-1], order)
-                waiting_since = time.monotonic()
+                waiting_since, has_yielded = time.monotonic(), True
             continue
         if progress.follower.in_hand or progress.is_due:
             progress.record(in_hand=None)
         if view.has_finished:
+            if not has_yielded:
+                tell(f"{view.path} has finished, and the follower {progress.follower.name!r} has seen all of it before")
             return
         waited = time.monotonic() - waiting_since
         if timeout is not None and waited >= timeout:

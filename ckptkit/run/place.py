@@ -37,6 +37,8 @@ class Place:
         """The latest good checkpoint that this process has written or verified here. Only earlier ones may go."""
         self.in_use: set[str] = set()
         """The ids of the checkpoints that this process is reading for a copy."""
+        self.told_of: set[str] = set()
+        """The metrics without which a checkpoint was pruned, once that has been said."""
         self.job: JobRecord | None = None
         """Where this process's loop stands. It goes into every update of the notes."""
         self._gains_from = gains_from

@@ -5,7 +5,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Literal
 
-from ckptkit.errors import logger, warn
+from ckptkit.errors import abbreviate, logger, tell, warn
 from ckptkit.run import commit, followers, names, pins, retention, shared_copy
 from ckptkit.run.formats.frozen import COPY_NAME
 from ckptkit.run.names import Slot
@@ -164,13 +164,32 @@ def carry_out(plan: Plan, meter: Meter, ended: Container[Hold] = ()) -> None:
                 if not why_it_must_stay(record):
                     inventory.forget(slot)
                     losses = [_LOSSES[hold] for hold in plan.holds.get(slot, ()) if hold in _LOSSES]
-                    if remove(record, action, reason, even_in_hand=Hold.IN_HAND in ended) and losses:
-                        warn(f"{record.path} was given up to make room, so {' and '.join(losses)}")
+                    if remove(record, action, reason, even_in_hand=Hold.IN_HAND in ended):
+                        if losses:
+                            warn(f"{record.path} was given up to make room, so {' and '.join(losses)}")
+                        _tell_of_unscored(plan, record)
                     inventory.look_at(slot)
         meter.advance()
     remove_unused_copies(plan.place)
     with warning_on_failure(f"clear old notices of metrics in {plan.place.run.path}"):
         plan.place.followers.drop_stale_notices()
+
+
+def _tell_of_unscored(plan: Plan, record: Committed) -> None:
+    """Say once that checkpoints go without the score that a follower is expected to give."""
+    place, checkpoint = plan.place, record.checkpoint
+    lacking = [rule.metric for rule in place.rules or () if isinstance(rule, Best)]
+    lacking = [name for name in lacking if name not in checkpoint.metrics and name not in place.told_of]
+    if not (lacking and place.followers.by_key) or checkpoint.has_nan or record.id in plan.order.abandoned:
+        return
+    place.told_of.update(lacking)
+    behind = [each.name for each in place.followers.by_key.values() if record.id not in each.finished]
+    cause = (
+        f"the follower {behind[0]!r} is too far behind"
+        if behind
+        else f"it had {abbreviate([*checkpoint.metrics]) or 'none'}"
+    )
+    tell(f"{record.path} was pruned without the metric {lacking[0]!r} that a Best rule goes by: {cause}")
 
 
 def why_it_must_stay(record: Record) -> str | None:

@@ -41,7 +41,8 @@ class RunStatus:
         if self.state == "finished":
             return []
         now, began = datetime.now(timezone.utc), datetime.fromisoformat(self.job.since) if self.job else None
-        saved = self.newest.created if self.newest else began
+        awaited = max((each.last_seen for each in self.followers), default=None)  # by one that started first
+        saved = self.newest.created if self.newest else began or awaited
         late: list[Literal["run", "mirror"]] = ["run"] if saved is None or now - saved > max_age else []
         if self.mirror is not None:
             copied = datetime.fromisoformat(self.mirror.created) if self.mirror.created else began or saved
