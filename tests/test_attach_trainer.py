@@ -178,6 +178,25 @@ def test_a_damaged_best_model_gives_way_to_the_next(train, run):
     assert ended.best == str(run / "checkpoint-8") and "takes its place" in ended.warnings[0]
 
 
+@pytest.mark.parametrize("attach", [True, pytest.param(False, marks=slow)])
+def test_a_best_model_without_its_optimizer_is_still_the_best(train, run, tmp_path, attach):
+    settings = {"losses": {4: 1.0, 8: 2.0}, **BEST}
+    train(events={9: "kill"}, attach=attach, **settings)
+    os.remove(run / "checkpoint-4/optimizer.pt")
+    assert train(**settings).best == str(run / "checkpoint-4")
+    if attach:
+        assert "checkpoint-4" in command("export", run, tmp_path / "out", "--best")[1]
+        os.remove(run / "checkpoint-4/model.safetensors")
+        assert "checkpoint-4 has a better eval_score" in command("export", run, tmp_path / "next", "--best")[2]
+
+
+def test_changed_arguments_are_named_and_never_finish_a_run(train):
+    train(max_steps=-1, num_train_epochs=1, events={7: TERM})
+    assert "take the run for finished" in train(max_steps=-1, num_train_epochs=1, gradient_accumulation_steps=2).error
+    changed = train(learning_rate=0.5, per_device_train_batch_size=1, resume="True")
+    assert "learning_rate is 0.01 and not 0.5" in changed.warnings[0] and "2 examples" in changed.warnings[1]
+
+
 def early_stopping():
     import transformers
 
@@ -233,6 +252,12 @@ def noting_callback():
             assert all(torch.equal(saved[name], each) for name, each in model.state_dict().items())
             with open(os.path.join(folder, "note.txt"), "w") as note:
                 note.write(str(state.global_step))
+            os.remove(os.path.join(folder, "training_args.bin"))
+
+        def on_step_end(self, args, state, control, **context):
+            if state.global_step == 12:
+                os.makedirs(folder := os.path.join(args.output_dir, "checkpoint-12"))
+                open(os.path.join(folder, "early.txt"), "w").close()
 
     return [Noting()]
 
@@ -242,6 +267,7 @@ def test_on_save_sees_finished_files_and_what_it_adds_is_mirrored(train, run, tm
     ended = train(callbacks=noting_callback, attach=options)
     assert not ended.warnings and not ended.error and folders(run) == numbered(10, 12)
     assert (tmp_path / "mirror/checkpoint-12/note.txt").read_text() == "12"
+    assert (tmp_path / "mirror/checkpoint-12/early.txt").exists() and command("verify", "--strict", tmp_path)[0] == 0
     assert ended.weights == train(tmp_path / "alone").weights
 
 
@@ -329,6 +355,33 @@ def test_a_stream_is_not_read_again_and_one_that_cannot_be_repeated_goes_on(trai
     train(tmp_path / "replay", data="replay", events={5: TERM})
     resumed = train(tmp_path / "replay", data="replay")
     assert resumed.steps == list(range(6, 13)) and "can't go on" in resumed.warnings[0]
+
+
+@slow
+def test_a_stream_that_is_cut_differently_skips_as_under_a_plain_trainer(train, tmp_path):
+    expected = train(tmp_path / "unbroken", data="fixed stream").weights
+    train(data="fixed stream", events={5: TERM})
+    resumed = train(data="fixed stream", dataloader_num_workers=1)
+    assert resumed.weights == expected and "without ckptkit" in resumed.warnings[0]
+
+
+def with_own_loader(model, settings, **arguments):
+    import transformers
+
+    class Shuffling(transformers.Trainer):
+        def get_train_dataloader(self):
+            loader = torch.utils.data.DataLoader(self.train_dataset, 2, num_workers=self.args.dataloader_num_workers)
+            return ckptkit.ResumableLoader(loader, shuffle_buffer=6)
+
+    return Shuffling(model, transformers.TrainingArguments(**settings), **arguments)
+
+
+@slow
+def test_a_resumable_loader_of_the_users_shuffles_and_is_strict(train, tmp_path):
+    settings = {"make": with_own_loader, "data": "stream"}
+    train(events={5: TERM}, **settings)
+    assert "exact=False" in train(dataloader_num_workers=1, **settings).error
+    assert train(**settings).weights == train(tmp_path / "unbroken", **settings).weights
 
 
 def test_the_directory_is_a_run_like_any_other(train, run, tmp_path):

@@ -480,7 +480,7 @@ def test_export_does_not_pass_off_the_best_so_far_as_the_best(run, tmp_path):
     train(manager, 5, score_early)
     export = ["export", tmp_path / "mirror", tmp_path / "best.safetensors", "--force", "--best"]
     assert "step 2 is only the best so far" in command(*export)[2]
-    assert drain(evaluator, best=4) == [3, 4, 5] and command(*export)[::2] == (0, "")
+    assert drain(evaluator, best=4) == [3, 4, 5, "finished"] and command(*export)[::2] == (0, "")
     export[1] = run
     status, _, errors = command(*export)
     assert status == 2 and "no loss for step 3, 4, 5" in errors and "ckptkit copy" in errors

@@ -16,7 +16,7 @@ import ckptkit
 from ckptkit import CheckpointManager, Preempted, RankError
 from ckptkit.storage.files import FileWriter
 from tests.ranks import on_ranks
-from tests.support import damage, step_dirs, steps_of
+from tests.support import damage, make_state, step_dirs, steps_of
 from tests.test_background import hold_writes, no_space
 
 SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT]
@@ -224,3 +224,18 @@ def test_ranks_agree_on_time_and_on_a_signal_that_one_got_and_name_one_that_stay
     first, second, _ = on_ranks(3, agreeing, run)
     assert first == second and first[:2] == [128 + signal.SIGUSR1, [4, 8, 11]]
     assert first[2].startswith("rank 2: left steps()") and first[3].startswith("rank 2: did not finish a step")
+
+
+def test_a_save_that_is_requested_after_a_roll_back_makes_it_last_at_once(run):
+    state, manager = make_state() | {"skipped": 0}, CheckpointManager(run)
+    for step in manager.steps(state, 9, every=2, background=False):
+        if state["skipped"]:
+            break
+        if step == 5:
+            manager.request_save({"loss": 99.0})
+            manager.restore(state, 2)
+            state["skipped"] = 3
+            manager.request_save()
+    resumed = make_state() | {"skipped": 0}
+    checkpoint = CheckpointManager(run).restore(resumed)
+    assert (checkpoint.step, checkpoint.metrics, resumed["skipped"]) == (2, {}, 3)

@@ -2,7 +2,9 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
@@ -89,8 +91,16 @@ def rule_for(run: Run, order: Order, best: str) -> Best:
 
 
 def winners_of(run: Run, order: Order, rule: Best) -> list[Committed]:
-    """A rule's winners in this directory, the best first. It raises if there is none."""
-    if not (winners := order.best(rule)):
+    """A rule's winners in this directory, the best first. It raises if there is none.
+
+    One that has lost only training state still counts, as when someone has removed an old optimizer's file.
+    """
+    ranked = order.best(replace(rule, n=len(order.committed) or 1), even_damaged=True)
+    winners = [each for each in ranked if is_usable(each) or each.lacks_only_state][: rule.n]
+    for each in takewhile(lambda each: each not in winners[-1:], ranked if winners else ()):
+        if each not in winners:
+            warn(f"{each.path} has a better {rule.metric}, and is passed over since it is damaged")
+    if not winners:
         known = sorted({name for each in order.committed if is_usable(each) for name in each.checkpoint.metrics})
         raise NoCheckpointError(
             f"no checkpoint in {run.path} has {rule.metric!r} (there are: {abbreviate(known) or 'none'})"

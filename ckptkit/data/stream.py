@@ -179,14 +179,16 @@ class Stream:
         problem = f"the stream can't go on after batch {position.batch:,} of epoch {position.epoch}: {reason}"
         if self.if_lost is IfLost.RAISE:
             raise StateMismatchError(
-                f"{problem}. With ResumableLoader(..., exact=False) it begins the next epoch instead"
+                f"{problem}. Undo that change, or begin the next epoch with ResumableLoader(..., exact=False)"
             ) from None
         if self.if_lost is IfLost.NEXT_EPOCH:
             seed, epoch = self.position.seed, position.epoch + bool(position.batch)
         else:  # with another seed, or a stream that draws its items would repeat its draws
             seed, epoch = rng.seed_from(position, "again") >> 11, position.epoch
         self.begin(Position(seed, epoch, 0))
-        warn(f"{problem}. It starts epoch {epoch} from its beginning, so some data may be repeated or left out")
+        is_own = self.if_lost is IfLost.NEXT_EPOCH
+        outcome = f"starts epoch {epoch} from its beginning" if is_own else "goes on as it would without ckptkit"
+        warn(f"{problem}. It {outcome}, so some data may be repeated or left out")
 
     def begin(self, position: Position) -> None:
         self._drop_workers()

@@ -117,7 +117,7 @@ class Copies:
         # A loop that was left records its ending at the exit, and must not keep a dropped manager's lock until then.
         self._writer: RunWriter = weakref.proxy(writer)
         self._links = [_Link(writer, mirror) for mirror in self._places.mirrors]
-        self._is_leader = self._owns_disk = self._has_tried = False
+        self._is_leader = self._owns_disk = self._has_tried = self._is_held_back = False
         self.nodes = (
             Nodes(writer, ranks, self._links[0].mirror, self._links[0].enlist)
             if self._links and not self._places.is_shared
@@ -138,8 +138,19 @@ class Copies:
 
     def after_save(self, call: Collective) -> None:
         """On every rank, also after a trial of a save: start copying what the mirrors lack."""
-        for link in self._links:
+        for link in () if self._is_held_back else self._links:
             link.begin(is_leader=call.is_leader, is_writer=True)
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """On every rank: a save inside this `with` may yet be replaced, so its copy begins only afterwards."""
+        self._is_held_back = True
+        try:
+            yield
+        finally:
+            self._is_held_back = False
+            for link in self._links:
+                link.begin(is_leader=self._is_leader, is_writer=True)
 
     def after_restore(self) -> None:
         """A job that finds nothing left to train may have been killed before its last copy, so `close` looks."""

@@ -226,12 +226,11 @@ class AttachedRun(CheckpointManager):
         metrics: Mapping[str, float],
         *,
         weights_only: bool,
-        pin: bool = False,
     ) -> Checkpoint:
         """Commit the files that `write` puts into its folder, and not those of the framework's present state."""
         self._write_instead = write
         try:
-            return self._saver.save(step, self.state, metrics, weights_only=weights_only, pin=pin)
+            return self._saver.save(step, self.state, metrics, weights_only=weights_only)
         finally:
             self._write_instead = None
 

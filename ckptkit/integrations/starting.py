@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from ckptkit.errors import DirectoryInUseError, logger
+from ckptkit.errors import DirectoryInUseError, tell, warn
 from ckptkit.ranks import message
 from ckptkit.run import names
 from ckptkit.run.directory import holds_run, is_checkpoint_directory, owning_checkpoint
@@ -32,7 +32,16 @@ class Resumption:
 
 
 def is_path(request: object) -> bool:
-    return isinstance(request, str | os.PathLike) and request not in ("last", "hpc", "")
+    return isinstance(request, str | os.PathLike) and request not in ("last", "latest", "hpc", "True", "true", "")
+
+
+def without_a_job(request: object, newest: str | None, directory: str) -> object:
+    """What a framework that has to resume by itself is given. It keeps no record, so a path counts only at first."""
+    if newest is not None and request is False:
+        raise DirectoryInUseError(f"{directory} already holds a run, and False asks not to resume it")
+    if newest is not None and is_path(request) and os.path.realpath(str(request)) != os.path.realpath(newest):
+        warn(f"{directory} already holds a run, so it goes on from {newest}. To start from {request}, use another")
+    return newest or (request if is_path(request) else None)
 
 
 def decide(request: object, places: Places) -> Resumption:
@@ -57,7 +66,10 @@ def decide(request: object, places: Places) -> Resumption:
     within = "." + real[len(home) :] if real.startswith(storage.join(home, "")) else real
     spellings = [without_credentials(each) for each in (os.fsdecode(request).rstrip("/"), within)]
     if not set(spellings).isdisjoint(paths):
-        logger.warning("%s has been started from %s before, so it goes on from its newest checkpoint", run, path)
+        tell(
+            f"{run} has been started from {path} before, so it goes on from its newest checkpoint. To go back to that "
+            "one once more, give the path of a copy of its folder"
+        )
         return _newest(order, paths)
     paths += dict.fromkeys(spellings)
     path = _checkpoint_around(storage, path)

@@ -132,7 +132,7 @@ class Job:
     def roll_back(self, checkpoint: Checkpoint) -> None:
         """In a body that has restored the job's weights: go on from that checkpoint."""
         assert self.body is not None
-        self.body.rolled_back_to = checkpoint
+        self.body.rolled_back_to, self.body.metrics, self.body.pins = checkpoint, None, False
         self._with.holdings.end_training()
         self._with.holdings.begin_training(self.state)
 
@@ -231,6 +231,8 @@ class Job:
         settings, before, self.body = self._settings, self.step - 1, None
         if restored := body.rolled_back_to:
             self.step, self._due, self._is_saved = restored.step, None, restored.step >= settings.total
+            if body.metrics is not None:  # requested since, so that the roll-back outlasts a kill
+                self._make_due(Body(restored.metrics | body.metrics))
         else:
             self.step, self._is_saved = self.step if step is None else step, False
             if body.metrics is not None or settings.schedule.falls_between(before, self.step):

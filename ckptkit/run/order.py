@@ -172,9 +172,9 @@ class Order:
         first, *others = sorted(self.copies[record.id], key=lambda each: len(each.files), reverse=True)
         return as_twins(first, others[0]) if others else first
 
-    def best(self, rule: Best) -> list[Committed]:
+    def best(self, rule: Best, *, even_damaged: bool = False) -> list[Committed]:
         """The winners by a rule, the best first. As everywhere in the order, what was abandoned comes last."""
-        usable = {each.id: each for each in map(self.united, self.committed) if is_usable(each)}
+        usable = {each.id: each for each in map(self.united, self.committed) if even_damaged or is_usable(each)}
         checkpoints = {key: each.checkpoint for key, each in usable.items()}
         return [usable[key] for key in best_of(checkpoints, rule, self.abandoned)]
 

@@ -150,6 +150,12 @@ class Committed(Record):
         return self.manifest.weights_entry is not None
 
     @property
+    def lacks_only_state(self) -> bool:
+        """Whether its listing shows damage, but none to its weights."""
+        weights = {file.name for file in self.manifest.files_of("weights")}
+        return bool(weights and self.problems) and weights.isdisjoint(each.file for each in self.problems)
+
+    @property
     def has_weights(self) -> bool:
         return any(file.role == "weights" for file in self.files)
 

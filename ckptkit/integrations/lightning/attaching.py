@@ -85,9 +85,7 @@ def _attach_plugin(
     def fit(*arguments: Any, **named: Any) -> None:
         call = inspect.signature(own_fit).bind(*arguments, **named)
         request, newest = call.arguments.get("ckpt_path"), last_good(directory, storage_options=options.storage_options)
-        if newest is not None and request is False:
-            raise CheckpointError(f"{directory} already holds a run, and False asks not to resume it")
-        call.arguments["ckpt_path"] = newest or (request if starting.is_path(request) else None)
+        call.arguments["ckpt_path"] = starting.without_a_job(request, newest, directory)
         own_fit(*call.args, **call.kwargs)
         trainer.save_checkpoint(os.path.join(directory, "last.ckpt"))
 

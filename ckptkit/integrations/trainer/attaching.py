@@ -81,11 +81,9 @@ def _attach_guard(trainer: Any, own_train: Any, options: Options, missing: list[
 
     @wraps(own_train)
     def train(resume_from_checkpoint: Any = None, *arguments: Any, **more: Any) -> Any:
-        newest = last_good(trainer.args.output_dir)
-        if newest is not None and resume_from_checkpoint is False:
-            raise CheckpointError(f"{trainer.args.output_dir} already holds a run, and False asks not to resume it")
+        directory = trainer.args.output_dir
         return own_train(
-            newest or (resume_from_checkpoint if starting.is_path(resume_from_checkpoint) else None), *arguments, **more
+            starting.without_a_job(resume_from_checkpoint, last_good(directory), directory), *arguments, **more
         )
 
     train.without_ckptkit = own_train  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from accelerate.utils import concatenate, find_batch_size
 
 from ckptkit.data.loader import ResumableLoader, is_stream, later_state, lenient_loader, move_to, position_of
 from ckptkit.errors import warn
-from ckptkit.state import rng
+from ckptkit.state import loaders, rng
 
 
 def feed_for(loader: Any) -> "Feed":
@@ -135,6 +135,10 @@ class _ResumableFeed(Feed):
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._source.load_state_dict(state)
+        # A stream that has lost its position stands at the start of the epoch, and Trainer would skip so many.
+        is_lost = position_of(self._source)[1:] == (state["epoch"], 0)
+        for _ in islice(self._source, state["batch"] if is_lost else 0):
+            loaders.report_progress()
 
     def _rest_of_epoch(self, to_skip: int) -> Iterator[Any]:
         if not self._knows_position:

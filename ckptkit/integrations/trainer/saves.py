@@ -18,8 +18,8 @@ from ckptkit.integrations.replacing import replaced
 from ckptkit.integrations.trainer import adoption, private
 from ckptkit.job.job import Metrics, State
 from ckptkit.readers.tools.trainer_folder import STATE_FILE
-from ckptkit.run import subfolders
-from ckptkit.run.records import Checkpoint
+from ckptkit.run import pruning, subfolders
+from ckptkit.run.records import Checkpoint, Committed, Status, inspect
 from ckptkit.state import rng
 from ckptkit.storage import locate
 
@@ -44,22 +44,33 @@ class TrainerSaves(FrameworkSaves):
 
     def save(self, step: int, state: State, metrics: Metrics, *, pin: bool) -> Checkpoint:
         self.announce_finished()
-        checkpoint = super().save(step, state, metrics, pin=pin)
         if not self._has_listener():
+            checkpoint = super().save(step, state, metrics, pin=pin)
             self._announce(checkpoint, self._trainer.state)
             return checkpoint
-        before = adoption.trainers_files(checkpoint.path)
-        self._announce(checkpoint, self._trainer.state)
-        with self._run.ranks.call("on_save") as call:
-            is_writer = self._run.owns_disk(call)
-            call.agree()
-            if not call.on_any_rank(adoption.trainers_files(checkpoint.path) != before):
-                return checkpoint
-        # What the callbacks have added or removed belongs to the checkpoint, and to its copy in the mirror.
-        if is_writer:  # so that they go with the save that this one replaces
-            subfolders.note(*locate(checkpoint.path), adoption.trainers_files(checkpoint.path))
-        write = partial(adoption.link_files, checkpoint.path, is_writer=is_writer)
-        return self._run.save_instead(step, write, checkpoint.metrics, weights_only=checkpoint.weights_only, pin=pin)
+        with self._saver.copies.held_back():
+            checkpoint = super().save(step, state, metrics, pin=pin)
+            before = adoption.trainers_files(checkpoint.path)
+            self._announce(checkpoint, self._trainer.state)
+            with self._run.ranks.call("on_save") as call:
+                is_writer = self._run.owns_disk(call)
+                call.agree()
+                has_changed = call.on_any_rank(adoption.trainers_files(checkpoint.path) != before)
+            return self._save_again(checkpoint, is_writer=is_writer) if has_changed else checkpoint
+
+    def _save_again(self, first: Checkpoint, *, is_writer: bool) -> Checkpoint:
+        """What the callbacks have added or removed belongs to the checkpoint, and to its copy in the mirror."""
+        if is_writer:  # so that the added files go with the save that this one replaces
+            subfolders.note(*locate(first.path), adoption.trainers_files(first.path))
+        write = partial(adoption.link_files, first.path, is_writer=is_writer)
+        second = self._run.save_instead(first.step, write, first.metrics, weights_only=first.weights_only)
+        inventory = self._run.places.home.inventory
+        for slot, record in inventory.records.items() if is_writer else ():
+            if isinstance(record, Committed) and record.manifest.created == first.created:
+                # Without a file it would pass for damaged, and no rule removes that.
+                pruning.remove(record, "delete", "on_save changed it, so it was saved again")
+                inventory.forget(slot)
+        return second
 
     def save_async(self, step: int, state: State, metrics: Metrics, *, pin: bool) -> Future[Checkpoint]:
         if self._has_listener():
@@ -97,6 +108,7 @@ class TrainerSaves(FrameworkSaves):
                 state.save_to_json(os.path.join(folder, STATE_FILE))
             for name in set(os.listdir(parent)) - {os.path.basename(folder)}:
                 _move_out(os.path.join(parent, name), os.path.join(directory, name))
+            _take_in(os.path.join(directory, os.path.basename(folder)), folder)
 
     def _has_listener(self) -> bool:
         methods = (each.on_save for each in self._trainer.callback_handler.callbacks)
@@ -122,3 +134,12 @@ def _move_out(source: str, target: str) -> None:
         shutil.rmtree(source)
     else:
         shutil.move(source, target)
+
+
+def _take_in(early: str, folder: str) -> None:
+    """Move what a callback has put into `checkpoint-N` before the save, such as an evaluation, into the checkpoint."""
+    record = inspect(*locate(early))
+    if record.status is Status.ABSENT and record.entries and record.entries.keys().isdisjoint(os.listdir(folder)):
+        for name in record.entries:
+            shutil.move(os.path.join(early, name), folder)
+        os.rmdir(early)

@@ -1,5 +1,6 @@
 """One call of Trainer's `train()` under `attach`. Its hooks drive the job."""
 
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -11,12 +12,12 @@ from typing import Any
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback, ExportableState
 
-from ckptkit.errors import CorruptCheckpointError, DamageError, UnsupportedStateError
+from ckptkit.errors import CorruptCheckpointError, DamageError, UnsupportedStateError, tell
 from ckptkit.integrations import starting
 from ckptkit.integrations.attached import AttachedRun, Options
 from ckptkit.integrations.deferred import DeferredWrites
 from ckptkit.integrations.replacing import replaced
-from ckptkit.integrations.trainer import adoption, best_model, folders, private
+from ckptkit.integrations.trainer import adoption, best_model, folders, private, settings
 from ckptkit.integrations.trainer.feed import Feed, feed_for
 from ckptkit.integrations.trainer.saves import TrainerSaves
 from ckptkit.job.schedule import Interval
@@ -76,7 +77,8 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
         self._saves.write(folder, deferred)
 
     def progress(self) -> dict[str, Any]:
-        return {"data": self._feed.progress()}
+        trainer, earlier = self._trainer, self._run.saved_progress.get("settings", {})
+        return {"data": self._feed.progress(), "settings": settings.to_record(trainer.args, trainer.state, earlier)}
 
     def metrics(self) -> dict[str, float]:
         state = self._trainer.state
@@ -166,11 +168,18 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
         )
         changes.enter_context(replaced(trainer, "get_train_dataloader", get_train_dataloader))
         changes.enter_context(private.skipping_with(trainer, skip))
+        (log := logging.getLogger("transformers.trainer")).addFilter(self._is_true)
+        changes.callback(log.removeFilter, self._is_true)
         changes.enter_context(replaced(handler, "on_save", leave_unannounced))
         # After the callback that schedules saves, and before the user's, who may ask for more.
         flows = [number for number, each in enumerate(handler.callbacks) if isinstance(each, DefaultFlowCallback)]
         handler.callbacks.insert(flows[0] + 1 if flows else 0, self)
         changes.callback(handler.remove_callback, self)
+
+    def _is_true(self, record: logging.LogRecord) -> bool:
+        """Whether a line of Trainer's log holds under `attach`, which fetches the best model and may give no batch."""
+        text = str(record.msg)
+        return not ("does not exist anymore" in text or (self._is_over and "not to be a single sample" in text))
 
     def _require_intact(self, path: str) -> None:
         with self._run.ranks.call("attach") as call:
@@ -191,6 +200,8 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
         if not progress:
             self._methods.load_generators(folder)
             run.rewind_generators = rng.plan_globals(rng.capture_globals(), lambda note: None)
+        if "settings" in progress:
+            settings.compare(progress["settings"], args, state)
         self._feed.on_resuming_epoch = run.rewind_generators
         if not args.ignore_data_skip and state.global_step < state.max_steps:
             with run.ranks.call("attach") as call, loaders.reporting_to(call.progress):
@@ -209,6 +220,8 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def _interval(self, args: Any, state: Any) -> Interval:
         if (every := self._run.options.every) is not ...:
             return every
+        if args.save_strategy == "no" and state.is_world_process_zero:
+            tell('with save_strategy="no", only the last step and a notice are saved. Pass every= to survive a kill')
         return math.ceil(state.save_steps) if args.save_strategy == "steps" and state.save_steps > 0 else timedelta.max
 
     def _log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
