@@ -19,7 +19,9 @@ from tests.support import ROOT, command, make_model, make_state, plain
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SNIPPETS = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for name, page in PAGES.items()}
 COMMANDS = {name: re.findall(r"^\$ ckptkit (.*)", page.read_text(), re.MULTILINE) for name, page in PAGES.items()}
-NEEDING_MORE = {"object-stores.md", "integrations.md", "recipes.md", "unattended.md"}
+NEEDING_MORE = {"README.md", "storage.md", "integrations.md", "recipes.md"}
+# tests/test_status.py runs the last three of this page, which stand alone.
+*SNIPPETS["runs.md"], FOLLOWED_JOB, EVALUATOR, CHARTS = SNIPPETS["runs.md"]
 
 
 def run_snippets(page, **more):
@@ -55,7 +57,7 @@ def test_the_snippet_for_s3(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3_server.SECRET)
     monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
-    run_snippets("object-stores.md")
+    run_snippets("storage.md")
     assert ckptkit.verify("s3://bucket/gpt", storage_options=bucket.options).resume_from.step == 3000
 
 
@@ -65,6 +67,24 @@ def run_framework_snippets(directory):
     module, loader = framework_jobs.lightning_module()(), torch.utils.data.DataLoader(torch.randn(4, 4))
     names = {"language_model": language_model, "examples": examples, "lightning_module": module, "train_loader": loader}
     run_snippets("integrations.md", **names)
+
+
+def run_readme(directory):
+    import transformers
+
+    os.chdir(directory)
+    language_model, examples = framework_jobs.language_model()
+    arguments = transformers.TrainingArguments("outputs", max_steps=2)
+    trainer = transformers.Trainer(language_model, arguments, train_dataset=examples)
+    run_snippets("README.md", trainer=trainer, DataLoader=torch.utils.data.DataLoader)
+
+
+def test_the_three_ways_in_of_the_readme(tmp_path):
+    with ProcessPoolExecutor(1, fork_server()) as pool:
+        pool.submit(run_readme, tmp_path).result()
+    assert ckptkit.verify(tmp_path / "outputs").resume_from.checkpoint.step == 2
+    assert ckptkit.verify(tmp_path / "runs/gpt").resume_from.step == 3000
+    assert ckptkit.verify(tmp_path / "model.pt").ok
 
 
 def test_the_snippets_for_frameworks(tmp_path):

@@ -16,7 +16,7 @@ from ckptkit.run.directory import Run
 from ckptkit.storage import lock_probe
 from tests import file_systems
 from tests.support import ROOT, command, marked, run_python, start_python, tree_of, with_nan
-from tests.test_docs import SNIPPETS, run_snippets
+from tests.test_docs import CHARTS, EVALUATOR, FOLLOWED_JOB, SNIPPETS, run_snippets
 
 
 def train(manager, total, body=lambda step: None):
@@ -237,8 +237,8 @@ def test_the_slurm_script_under_torchrun(tmp_path, run):
 
 def test_the_manuals_evaluator_gives_the_best(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(SNIPPETS, "unattended.md", SNIPPETS["unattended.md"][:2])
-    run_snippets("unattended.md")
+    monkeypatch.setitem(SNIPPETS, "runs.md", [FOLLOWED_JOB, EVALUATOR])
+    run_snippets("runs.md")
     assert CheckpointManager("runs/gpt").best("val_loss", "min").metrics == {"val_loss": 0.5}
 
 
@@ -248,7 +248,7 @@ def test_the_manuals_recipe_for_tensorboard(tmp_path, run, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.WARNING, "ckptkit")  # so that the level is put back
     monkeypatch.setattr(logging.getLogger("ckptkit"), "handlers", [])
-    exec(SNIPPETS["unattended.md"][2], names := {})
+    exec(CHARTS, names := {})
     size = CheckpointManager(run).save(7, marked(7)).size
     names["board"].close()
     (point,) = events.EventAccumulator("boards/gpt").Reload().Scalars("checkpoints/saved_bytes")
