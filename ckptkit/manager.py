@@ -25,7 +25,7 @@ from ckptkit.job.job import Body, Collaborators, Job, Settings
 from ckptkit.job.schedule import Clock, Deadline, Interval, Schedule
 from ckptkit.job.steps import Steps
 from ckptkit.ranks import Ranks
-from ckptkit.run import added_metrics, following
+from ckptkit.run import added_metrics, elsewhere, following
 from ckptkit.run.directory import Run
 from ckptkit.run.mirror import AS_THE_MANAGER, Mirror
 from ckptkit.run.place import Place
@@ -236,7 +236,11 @@ class CheckpointManager:
                 f"The saved metrics are: {abbreviate(known, 20)}"
             )
         added_metrics.warn_of_lost(self._places.order(), metric)
-        return next((each.checkpoint for each in self._places.order().best(rule)), None)
+        order, seen = self._places.order(), {place.run.path for place in self._places.all}
+        unseen = elsewhere.out_of_sight(self._places.home.notes.elsewhere, order, seen)
+        if (better := elsewhere.better(unseen, order, rule)) is not None:
+            warn(f"the run's best {metric} is step {better.step}, which lies in {elsewhere.describe(better)}")
+        return next((each.checkpoint for each in order.best(rule)), None)
 
     def follow(self, name: str = "follower", *, timeout: float | None = None) -> Iterator[Checkpoint]:
         """Yield each good checkpoint once, oldest first, until the run has finished. It involves no other rank.

@@ -34,4 +34,4 @@ trainer = pl.Trainer(
     plugins=[AtomicCheckpointIO()],
 )
 ckptkit.attach(trainer, sys.argv[1])
-trainer.fit(module_class(pl)["Regression"](setting=time.time()))
+trainer.fit(module_class(pl)["Regression"](setting=time.time(), scheduler="val/loss"))

@@ -404,3 +404,31 @@ def test_without_a_private_name_saves_stay_safe_in_the_foreground(train, run, tm
     assert "cannot give it a mirror" in train(before=lose_a_name, attach={"mirror": tmp_path / "mirror"}).error
     train(tmp_path / "ours", max_steps=2)
     assert "cannot resume" in train(tmp_path / "ours", **settings).error
+
+
+def keeping_last(pl, folder):
+    return [pl.callbacks.ModelCheckpoint(folder, save_last=True, every_n_train_steps=1)]
+
+
+@slow
+def test_last_finds_a_plain_runs_file_but_not_that_of_a_first_job_under_attach(train, run, tmp_path):
+    line = {"callbacks": partial(keeping_last, folder=tmp_path / "plain"), "resume": "last"}
+    assert train(attach=False, events={3: "kill"}, **line) is None
+    assert train(events={5: TERM}, **line).steps == [4, 5]
+    line |= {"callbacks": partial(keeping_last, folder=tmp_path / "new"), "attach": {"every": 100}}
+    assert train(tmp_path / "other", events={3: "kill"}, **line) is None
+    assert train(tmp_path / "other", events={1: TERM}, **line).steps == [1]
+
+
+def monitoring(pl):
+    return [pl.callbacks.ModelCheckpoint(monitor="step", mode="min")]
+
+
+@slow
+def test_model_checkpoint_keeps_its_best_through_a_new_log_folder_and_a_lost_one_is_named(train, run):
+    line = {"callbacks": monitoring, "logger": True, "after": best_path}
+    train(events={9: TERM}, **line)
+    best = train(**line).after
+    assert "version_0" in best and "epoch=0" in best
+    os.remove(best)
+    assert "is not here" in train(**line).warnings[0]

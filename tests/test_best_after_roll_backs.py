@@ -3,9 +3,10 @@
 import json
 import shutil
 
+import pytest
 from safetensors.torch import load_file
 
-from ckptkit import Best, CheckpointManager, Last, Mirror
+from ckptkit import Best, CheckpointManager, CheckpointWarning, Last, Mirror
 from tests.support import command, marked, steps_of
 
 
@@ -45,3 +46,14 @@ def test_an_abandoned_checkpoint_in_the_mirror_is_not_the_best(run, tmp_path):
         assert manager.best("loss", "min").step == 4
     status, output, errors = command("export", run, tmp_path / "out", "--best=loss:min", "--json")
     assert (status, errors) == (0, "") and json.loads(output)["source"].endswith("step-00000004-r1")
+
+
+def test_best_names_a_better_one_in_a_mirror_that_it_was_not_given(run, tmp_path):
+    options = {"keep": [Last(1), Best("loss", "min")], "mirror": tmp_path / "mirror"}
+    for directory, step in ((tmp_path / "lost", 1), (run, 2)):
+        with CheckpointManager(directory, **options) as manager:
+            manager.restore(state := marked(0))
+            manager.save(step, state, metrics={"loss": step})
+    assert CheckpointManager(run, **options).best("loss", "min").step == 1
+    with pytest.warns(CheckpointWarning, match="best loss is step 1"):
+        CheckpointManager(run).best("loss", "min")

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckptkit
-from ckptkit import ResumableLoader, UnsupportedStateError
+from ckptkit import CheckpointWarning, ResumableLoader, UnsupportedStateError
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated", "ignore:This DataLoader will create")
 
@@ -230,3 +230,13 @@ def test_the_generators_of_torchdatas_workers_come_back(manager, dataset, persis
     for step, done in ((1, 0), (2, 2)):
         manager.restore(state := build(), step=step)
         assert take(state["data"]) + take(state["data"]) == expected[done:]
+
+
+def test_a_split_that_was_drawn_anew_is_named():
+    def loader(seed):
+        part, _ = torch.utils.data.random_split(range(20), [12, 8], torch.Generator().manual_seed(seed))
+        return ResumableLoader(DataLoader(part, 2))
+
+    loader(0).load_state_dict(saved := loader(0).state_dict())
+    with pytest.warns(CheckpointWarning, match="random_split"):
+        loader(1).load_state_dict(saved)

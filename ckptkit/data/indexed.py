@@ -6,7 +6,8 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+import xxhash
+from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 
 from ckptkit.data.tickets import Position, draw_seed, ticket_loader
 from ckptkit.errors import StateMismatchError, warn
@@ -31,6 +32,7 @@ class Indexed:
         self._order = _Order(loader)
         self.is_split = self._order.rank is not None
         self.position = Position(framework.common_seed(self._order.draw_seed()) if seed is None else seed, 0, 0)
+        self._subset = _subset_of(loader.dataset)
         self._batches = ticket_loader(loader, _Batches(loader), self._order)
 
     def rest_of_epoch(self) -> Iterator[tuple[Any, bool]]:
@@ -48,7 +50,7 @@ class Indexed:
 
     def later_state(self) -> Callable[[], dict[str, Any]]:
         position = self.position
-        return lambda: {**position._asdict(), "batches": self._length()}
+        return lambda: {**position._asdict(), "batches": self._length(), **self._subset}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "stream" in state:
@@ -60,12 +62,28 @@ class Indexed:
                 f"an epoch had {before:,} batches when it was saved and has {now:,} now, so the resume is not exact: "
                 f"epoch {position.epoch} goes on from the same share, after batch {position.batch:,}"
             )
+        was, present = state.get("subset"), self._subset.get("subset")
+        if was and present and was["size"] == present["size"] and was != present:  # one that grows is meant to
+            warn(
+                "the dataset is a Subset with other examples than when it was saved, so held-out ones may now be "
+                "trained on. Give random_split a generator with a seed of its own"
+            )
         self.position = position
 
     def _length(self) -> int | None:
         with suppress(TypeError, NotImplementedError):
             return len(self._loader)
         return None
+
+
+def _subset_of(dataset: Any) -> dict[str, Any]:
+    """For a loader's state: a checksum of which examples a Subset has. Nothing for any other dataset."""
+    with suppress(TypeError, ValueError):
+        if isinstance(dataset, Subset):
+            indices = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
+            checksum = xxhash.xxh3_64_hexdigest(indices.sort().values.numpy().tobytes())
+            return {"subset": {"size": len(indices), "checksum": checksum}}
+    return {}
 
 
 class _Order:

@@ -85,12 +85,17 @@ class Framework(Protocol):
     def size_to_defer(self) -> int:
         """The bytes of the tensors that `write` will leave to a thread on this rank."""
 
+    def objects(self) -> list[Any]:
+        """The live objects that its checkpoint restores."""
+
 
 class _Progress:
     """The entry beside a framework's files. A restore only keeps its value, since its objects do not exist yet."""
 
     def __init__(self, collect: Callable[[], dict[str, Any]]) -> None:
         self._collect, self.saved = collect, dict[str, Any]()
+        self.saved_beside: list[Any] = []
+        """The framework's objects. A drill finds them here, and so does not report them as left out."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"saved": self._collect()}
@@ -181,17 +186,18 @@ class AttachedRun(CheckpointManager):
         """What `Framework.progress` gave for the restored checkpoint. Empty if the framework wrote that by itself."""
         return dict(self._progress_entry.saved.get("framework", {}))
 
-    def resume(self, request: object) -> str | None:
+    def resume(self, request: object, of_a_plain_run: Callable[[], str | None] = lambda: None) -> str | None:
         """Restore what a `resume_from_checkpoint` or a `ckpt_path` stands for.
 
         Returns a path that the framework wrote by itself and has to load, if it is one. Otherwise see `folder`.
+        of_a_plain_run: gives the path that the framework would take without `attach`. Only an empty run asks.
         """
         with self.ranks.call("attach") as call:
             requests = call.gather(str(request))
             if self.options.shared:  # or each node may spell its own directory
                 call.require_same("the checkpoint to resume from", requests)
             start: starting.Resumption = call.broadcast(
-                starting.decide(request, self._places) if call.is_leader else None
+                starting.decide(request, self._places, of_a_plain_run) if call.is_leader else None
             )
         self.info |= {starting.STARTED_FROM: start.paths} if start.paths else {}
         if start.is_foreign:
@@ -243,6 +249,7 @@ class AttachedRun(CheckpointManager):
         if step < total and self.restored is not None and self.restored.weights_only:
             raise NoCheckpointError(f"{self.restored.path} holds only weights, and a run cannot resume from those")
         self.release_folder()
+        self._progress_entry.saved_beside = self.framework.objects()
         self._model, plan = model, Plan(strict=True)
         with self.ranks.call("attach") as call:
             call.agree()

@@ -1,6 +1,7 @@
 """What a framework's `resume_from_checkpoint` or `ckpt_path` stands for, in a job that is requeued with it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ckptkit.errors import DirectoryInUseError, tell, warn
@@ -44,7 +45,7 @@ def without_a_job(request: object, newest: str | None, directory: str) -> object
     return newest or (request if is_path(request) else None)
 
 
-def decide(request: object, places: Places) -> Resumption:
+def decide(request: object, places: Places, of_a_plain_run: Callable[[], str | None]) -> Resumption:
     """On rank 0. The paths travel in the manifests, so a roll-back and its record are committed as one."""
     order, run = places.look(), places.home.run.path
     is_empty = next(iter(order), None) is None
@@ -58,6 +59,8 @@ def decide(request: object, places: Places) -> Resumption:
     if not is_path(request):
         if not (request is None or isinstance(request, bool | str)):
             raise TypeError(f"the checkpoint to resume from must be a path, True or None, not {request!r}")
+        if is_empty and request is not False and (plain := of_a_plain_run()) is not None:
+            return Resumption(plain, is_foreign=True)
         return _newest(order, paths)
     assert isinstance(request, str | os.PathLike)
     storage, path = locate(request)

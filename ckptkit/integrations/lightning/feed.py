@@ -152,14 +152,15 @@ class _IndexedFeed(_WrappedFeed):
         return self._from(count, None)
 
     def _progress(self) -> dict[str, Any]:
-        return {"batches": length_of(self.loader)}
+        return {"batches": length_of(self.loader), "subset": self._source.state_dict().get("subset")}
 
     def _restore(self, progress: Mapping[str, Any]) -> Batches:
-        return self._from(self.handed_out, progress["batches"])
+        return self._from(self.handed_out, progress["batches"], progress["subset"])
 
-    def _from(self, batch: int, out_of: int | None) -> Batches:
+    def _from(self, batch: int, out_of: int | None, subset: Any = None) -> Batches:
         seed = self.seed if self._passes <= 1 else rng.seed_from([self.seed, self._passes], "pass")
-        self._source.load_state_dict({"seed": seed, "epoch": self.epoch, "batch": batch, "batches": out_of})
+        position = {"seed": seed, "epoch": self.epoch, "batch": batch}
+        self._source.load_state_dict({**position, "batches": out_of, "subset": subset})
         self.handed_out = position_of(self._source).batch
         return _batches_of(self._source)
 

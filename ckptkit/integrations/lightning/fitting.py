@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ckptkit.engine.saving.room import Outlook
-from ckptkit.errors import logger
+from ckptkit.errors import abbreviate, tell, warn
 from ckptkit.integrations.attached import AttachedRun, Options
 from ckptkit.integrations.deferred import DeferredWrites
 from ckptkit.integrations.lightning import counters, private, signals
@@ -20,6 +20,7 @@ from ckptkit.integrations.lightning.gradients import PendingGradients
 from ckptkit.integrations.lightning.logged import Logged
 from ckptkit.integrations.lightning.supply import Supply
 from ckptkit.integrations.lightning.switches import Switches
+from ckptkit.integrations.lightning.users_files import UsersFiles
 from ckptkit.integrations.replacing import replaced
 from ckptkit.job.job import State
 from ckptkit.run.formats.tool_paths import LIGHTNING
@@ -52,6 +53,7 @@ class Fitting:
         self._run = AttachedRun(self, options, private.seconds_to_wait(trainer.strategy))
         self._files = LightningFiles(trainer, internals, weights_only[0] if weights_only else False)
         self._supply, self._logged = Supply(internals), Logged(trainer, internals)
+        self._users_files = UsersFiles(trainer, internals)
         self._gradients = PendingGradients(trainer.lightning_module)
         self._switches: Switches
         self._rules = [rule for rule in options.keep or () if isinstance(rule, Best)] if options.keep is not ... else []
@@ -98,6 +100,7 @@ class Fitting:
             "data": self._supply.progress(),
             "gradients": self._gradients.progress(),
             "switches": self._switches.progress(),
+            "hyperparameters": self._hyperparameters(),
             "logged": {"latest": self._logged.latest(), "running": self._running_at_cut or self._logged.running()},
         }
 
@@ -112,15 +115,31 @@ class Fitting:
     def size_to_defer(self) -> int:
         return self._files.size_to_defer()
 
+    def objects(self) -> list[Any]:
+        trainer = self._trainer
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        return [trainer.lightning_module, *trainer.optimizers, *schedulers, trainer.precision_plugin]
+
     # Lightning's start, in its order.
 
     def _load(self, own: Callable[..., None], *arguments: Any, **options: Any) -> None:
         run = self._run
         with rng.left_alone():  # what is made before training, such as a random split, must be as on the first day
-            path = run.resume(self._request)
-        with nullcontext(path) if run.folder is None else self._files.loading_from(run.folder) as path:
+            path = run.resume(self._request, partial(self._users_files.of_a_plain_run, self._request))
+        loading = nullcontext(path) if run.folder is None else self._files.loading_from(run.folder)
+        with loading as path, self._users_files.resuming():
             own(path, *self._weights_only)
         self._is_resumed = path is not None
+        before, now = run.saved_progress.get("hyperparameters", {}), self._hyperparameters()
+        if changed := [
+            f"{name} was {each} and is {now[name]}" for name, each in before.items() if now.get(name, each) != each
+        ]:
+            warn(f"{abbreviate(changed)}. The optimizers and their schedules go on with the checkpoint's settings")
+
+    def _hyperparameters(self) -> dict[str, str]:
+        given = self._trainer.lightning_module.hparams
+        plain = given.items() if isinstance(given, dict) else ()
+        return {str(name): repr(each) for name, each in plain if type(each) in (int, float, bool)}
 
     def _on_new_loaders(self, own: Callable[[], None]) -> None:
         if self._run.job is None and private.tuners_of(self._trainer):  # they train with Lightning's own loops
@@ -148,6 +167,8 @@ class Fitting:
                 changes.enter_context(internals.wrapped(name, wrapper))
             if self._is_resumed:  # an unbroken run would not validate here
                 changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
+            else:
+                changes.enter_context(internals.wrapped("dump", self._users_files.mark))
             return own()
 
     def _run_epochs(self, own: Callable[[], None]) -> None:
@@ -187,7 +208,7 @@ class Fitting:
             place = counters.place_of_foreign(internals, trainer.num_training_batches)
             internals["logged_steps"] += counters.is_within_batch(internals)
         if any(map(_has_stopped_early, trainer.callbacks)):
-            logger.warning("early stopping has ended this run. To train on, leave that callback out")
+            tell("early stopping has ended this run. To train on, leave that callback out")
             trainer.should_stop = True
         internals.forget_restart()
         if not self._must_stop():

@@ -11,6 +11,7 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 NAMES = {
     "fit": "_fit_impl",
     "select_path": "_checkpoint_connector._select_ckpt_path",
+    "parse_path": "_checkpoint_connector._parse_ckpt_path",
     "has_users_path": "_checkpoint_connector._user_managed",
     "load": "_checkpoint_connector._restore_modules_and_callbacks",
     "loaded": "_checkpoint_connector._loaded_checkpoint",

@@ -96,6 +96,10 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
         moments = [] if trainer.args.save_only_model else leaves(list(trainer.optimizer.state.values()))
         return sum(getattr(each, "nbytes", 0) for each in (*weights, *(leaf for _, leaf in moments)))
 
+    def objects(self) -> list[Any]:
+        trainer = self._trainer
+        return [trainer.model, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler]
+
     # Trainer's callbacks.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
