@@ -214,7 +214,7 @@ def test_a_bar_shows_for_long_work_on_a_terminal_only(run, monkeypatch, capsys):
 
 def saves_beside_training(rank, run, kind):
     lines = []
-    logging.getLogger("ckptkit").info = lambda *arguments: lines.append(arguments)
+    logging.getLogger("ckptkit").info = lambda *arguments, **options: lines.append(arguments)
     state, full, small = build(kind, 0), CheckpointManager(run / "full"), CheckpointManager(run / "small")
     train_on_ranks(state, 1)
     expected, gate = gathered(state), hold_writes(setattr)
