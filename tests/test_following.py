@@ -495,3 +495,17 @@ def test_a_job_says_once_that_it_prunes_what_has_no_score(run, capsys):
     assert not capsys.readouterr().err
     train(CheckpointManager(run, keep=BEST), 14)
     assert capsys.readouterr().err.count("without the metric 'loss'") == 1
+
+
+def test_a_follower_that_waits_outlasts_an_outage(run, monkeypatch):
+    def names(storage, path, real=LocalStorage.names):
+        if next(failures, None):
+            raise ConnectionAbortedError(errno.ECONNABORTED, "The store cannot be reached")
+        return real(storage, path)
+
+    train(CheckpointManager(run), 1)
+    checkpoints, failures = CheckpointManager(run).follow(), iter([True] * 3)
+    monkeypatch.setattr(LocalStorage, "names", names)
+    with pytest.warns(CheckpointWarning, match="waits for it") as warned:
+        assert [each.step for each in checkpoints] == [1]
+    assert len(warned) == 1

@@ -263,6 +263,22 @@ def test_a_mirror_that_stands_still_does_not_hold_the_loop_past_its_deadline(run
     manager.close()
 
 
+def test_a_notice_in_the_last_wait_for_a_mirror_that_stands_still_asks_for_a_requeue(run, far, monkeypatch):
+    def wait(self, *arguments, real=copier.Copier.wait, **options):
+        signal.raise_signal(signal.SIGTERM)
+        real(self, *arguments, **options)
+
+    manager = CheckpointManager(run, mirror=far)
+    next(steps := manager.steps(marked(0), 1)), until(is_at_rest)
+    with monkeypatch.context() as patch, mirror_is("stuck", far):
+        patch.setattr(copier.Copier, "wait", wait)
+        patch.setattr(copier, "_SECONDS_OF_SILENCE", 0.1)
+        with pytest.warns(CheckpointWarning, match="not in the mirror"), pytest.raises(ckptkit.Preempted):
+            next(steps)
+    manager.close()
+    assert "preempted" in command("status", run)[1]
+
+
 def test_a_script_that_just_ends_finishes_its_copy(run, far):
     code = """
 import sys, torch, ckptkit

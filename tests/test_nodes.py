@@ -31,7 +31,7 @@ from tests.nodes import (
     watching,
 )
 from tests.ranks import on_ranks
-from tests.support import assert_same
+from tests.support import assert_same, command
 from tests.test_ranks import torchrun
 
 LOST = "step 4, 3 had not reached the mirror.*using step 2 instead"
@@ -274,6 +274,43 @@ def best_and_pinned(rank, root):
 
 def test_the_best_and_the_pinned_reach_the_mirror_from_a_node_that_is_not_rank_0s(tmp_path):
     on_ranks(2, best_and_pinned, tmp_path)
+
+
+def roll_back_and_lose_a_node(rank, root):
+    cluster, state = Cluster(root / "first", "fsdp2", keep=None), new_state("fsdp2")
+    cluster.train("ab", 4)
+    earlier = cluster.copy("earlier")
+    with cluster.manager("ab") as manager:
+        manager.restore(state, 2)
+        manager.save(3, state)
+    behind = cluster.copy("behind", without=["mirror", "b"])
+    with together() as is_first:
+        if is_first:
+            shutil.copytree(earlier.mirror, behind.mirror)
+    with expecting("step 3 had not reached the mirror") as warned:
+        assert behind.train("ab", 3)[0] == 2 and warned
+    assert behind.train("ab", 4)[0] == 3
+
+
+@pytest.mark.slow
+def test_a_roll_back_holds_though_its_checkpoints_went_with_a_node(tmp_path):
+    on_ranks(2, roll_back_and_lose_a_node, tmp_path)
+
+
+def join_after_the_best(rank, root):
+    cluster, state = Cluster(root, "ddp", keep=[Last(1), ckptkit.Best("loss", "min")]), new_state("ddp")
+    for nodes, total in (("ab", 2), ("ac", 4)):
+        with together(), cluster.manager(nodes) as manager:
+            for step in manager.steps(state, total):
+                manager.request_save({"loss": step})
+
+
+@pytest.mark.slow
+def test_a_node_that_came_late_knows_that_it_lacks_the_best(tmp_path):
+    on_ranks(2, join_after_the_best, tmp_path)
+    status, _, errors = command("export", tmp_path / "c", tmp_path / "out", "--best")
+    assert status == 2 and f"best loss is step 1, which lies in {tmp_path / 'mirror'}" in errors
+    assert command("export", tmp_path / "c", tmp_path / "out")[0] == 0
 
 
 def first_job(rank, root):

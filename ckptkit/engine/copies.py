@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timezone
 
@@ -12,10 +12,11 @@ from ckptkit.errors import DirectoryInUseError, RankError, abbreviate, tell, war
 from ckptkit.ranks import Collective, Ranks, exit_hooks
 from ckptkit.ranks.copy_team import Team
 from ckptkit.ranks.node_team import NodeTeam
+from ckptkit.run import elsewhere
 from ckptkit.run.copier import Copier
-from ckptkit.run.notes import JobRecord, JobState, error_text
+from ckptkit.run.notes import Elsewhere, JobRecord, JobState, error_text
 from ckptkit.run.part_writer import Kept, PartWriter
-from ckptkit.run.place import Place
+from ckptkit.run.place import Place, warning_on_failure
 from ckptkit.run.writer import RunWriter
 from ckptkit.storage.progress import Meter
 
@@ -69,7 +70,8 @@ class _Link:
         except BaseException as error:
             self.copier.warnings.clear()
             if isinstance(error, OSError) and error.strerror:
-                lacking = f"{error.strerror}. The mirror lacks checkpoints that are safe in {self._home.path}"
+                others = " and on the other nodes. Start the job there again" * isinstance(self.team, NodeTeam)
+                lacking = f"{error.strerror}. The mirror lacks checkpoints that are safe in {self._home.path}{others}"
                 raise OSError(error.errno, lacking, error.filename or self.mirror.run.path) from error
             raise
         finally:
@@ -196,10 +198,20 @@ class Copies:
                     if newest_only:
                         self._await_backlog(link, is_late)
                 call.gather(None)
-                kept = call.broadcast(Kept.at(self._places.home) if call.is_leader and self.nodes else None)
-            if kept is not None and self._owns_disk and not call.is_leader and not newest_only:
+                kept, leading = call.broadcast(self._for_other_disks() if call.is_leader else None)
+            if kept is not None and self._owns_disk and not call.is_leader:
                 with self._writer.lock.turn:
-                    PartWriter(self._writer).follow(Kept(*kept), Meter())  # those that only waited for the mirror
+                    if not newest_only:
+                        PartWriter(self._writer).follow(Kept(*kept), Meter())  # those that only waited for the mirror
+                    with warning_on_failure(f"update the notes of {self._places.home.run.path}"):
+                        self._places.home.update_notes(elsewhere=tuple(Elsewhere(*each) for each in leading))
+
+    def _for_other_disks(self) -> tuple[Kept | None, Sequence[Elsewhere]]:
+        """What rank 0 keeps, and the mirror's newest and best checkpoints, which a late node may lack."""
+        if self.nodes is None:
+            return None, ()
+        home, order = self._places.home, self._places.order()
+        return Kept.at(home), elsewhere.summarize(order, home.run, order.copies, is_home=True)
 
     def seconds_per_copy(self) -> float:
         return max((link.copier.work.seconds_per_copy() for link in self._links), default=0.0)
@@ -213,7 +225,8 @@ class Copies:
             link.copier.record(job, 0 if state == "running" else _SECONDS_TO_RECORD)
         home = self._places.home
         home.job = job
-        home.update_notes(**self._places.summary(home, self._places.order()), **{} if self._links else {"mirror": None})
+        no_mirror = {} if self._links and self._is_leader else {"mirror": None}  # or an earlier job's would stay
+        home.update_notes(**self._places.summary(home, self._places.order()), **no_mirror)
 
     def close(self, error: BaseException | None) -> None:
         """Wait for the mirrors. Under an exception it only waits for a copy whose outcome nobody has heard."""

@@ -20,6 +20,7 @@ from ckptkit.run.census import Census, DiskReport, Held
 from ckptkit.run.directory import Run
 from ckptkit.run.formats import manifest
 from ckptkit.run.formats.frozen import COPY_NAME
+from ckptkit.run.formats.lineage import History
 from ckptkit.run.inventory import Index
 from ckptkit.run.names import Slot
 from ckptkit.run.order import Listing, Order
@@ -102,8 +103,15 @@ class Nodes:
                 folder.remove()
 
     def with_stubs(self, order: Order) -> Order:
-        """For rank 0: the run's order, with the checkpoints that only other disks have."""
-        return Order([*order.listings, self._stubs]) if self._stubs.records else order
+        """For rank 0: the run's order, with the checkpoints that only other disks have.
+
+        A roll-back holds even if all its checkpoints went with a node.
+        """
+        lineages = filter(None, (each.lineage for each in self._census.lost))
+        roll_backs = [History(each.history.roll_backs) for each in lineages if each.history.roll_backs]
+        if not (self._stubs.records or roll_backs):
+            return order
+        return Order([*order.listings, self._stubs], roll_backs)
 
     def complete(self, key: str, meter: Meter, *, is_suspect: bool = False) -> None:
         """For rank 0: make the mirror's copy of a checkpoint whole from the disks, or raise why it can't be.
@@ -134,7 +142,7 @@ class Nodes:
         if steps := {each.step for each in self._census.lost}:
             raise CorruptCheckpointError(
                 f"{_describe_loss(steps)}, and {self.mirror.run.path} has no other checkpoint. Bring the missing node "
-                f"back, or to start afresh remove the step folders in {self._places.home.run.path} on every node."
+                f"back, or to start afresh remove the step folders from the run's directory on every node."
             )
 
     def _form_team(self, call: Collective) -> NodeTeam:

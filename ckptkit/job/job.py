@@ -263,7 +263,11 @@ class Job:
                 self._save_now()
             self._saver.background.wait()
             self._answer_notices()
-            self._await_copies(is_preempted=False)
+            try:
+                self._await_copies(is_preempted=False)
+            except TimeoutError:
+                self._answer_notices()  # one that has come meanwhile, so that a requeue makes the copy
+                raise
         self._with.holdings.note_ended(self.state, EndedLoop(self._settings.total, self._has_restored))
         self.ending.record("finished")
         self._close()
@@ -387,9 +391,11 @@ class Job:
             return int(call.broadcast(foremost(statuses)))
 
     def _await_copies(self, *, is_preempted: bool) -> None:
-        deadline = self._settings.deadline
+        def is_late() -> bool:
+            return self._settings.deadline.seconds_left() <= 0 or bool(self.preemption.unanswered)
+
         try:
-            self._with.places.await_copies(newest_only=is_preempted, is_late=lambda: deadline.seconds_left() <= 0)
+            self._with.places.await_copies(newest_only=is_preempted, is_late=is_late)
         except (OSError, CheckpointError) as error:
             if not is_preempted:
                 raise

@@ -51,8 +51,8 @@ def follow(runs: Sequence[Run], writable: Sequence[Run], name: str, timeout: flo
 def _checkpoints(view: "_View", progress: "_Progress", timeout: float | None) -> Iterator[Checkpoint]:
     waiting_since, has_yielded = time.monotonic(), False
     while True:
-        order = view.poll()
-        if unfinished := list(progress.follower.unfinished(order)):
+        order = view.poll(outlasts_outage=True)
+        if not view.is_cut_off and (unfinished := list(progress.follower.unfinished(order))):
             if (checkpoint := _take(order.copies[unfinished[-1]], view, progress)) is not None:
                 yield checkpoint
                 progress.finish(unfinished[-1], order)
@@ -60,7 +60,7 @@ def _checkpoints(view: "_View", progress: "_Progress", timeout: float | None) ->
             continue
         if progress.follower.in_hand or progress.is_due:
             progress.record(in_hand=None)
-        if view.has_finished:
+        if view.has_finished and not view.is_cut_off:
             if not has_yielded:
                 tell(f"{view.path} has finished, and the follower {progress.follower.name!r} has seen all of it before")
             return
@@ -125,18 +125,25 @@ class _View:
     def place_of(self, record: Committed) -> Place:
         return next(each for each in self._places if each.run.storage is record.storage)
 
-    def poll(self) -> Order:
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the last poll could not reach the run's own directory."""
+        return self._places[0] in self._failing
+
+    def poll(self, *, outlasts_outage: bool = False) -> Order:
         home = self._places[0]
         for place in self._places:
             try:
                 self._look(place)
                 self._failing.discard(place)
             except OSError as error:
-                if place is home or not home.inventory.records:
+                is_needed = place is home or not home.inventory.records
+                if is_needed and not (outlasts_outage and isinstance(error, ConnectionError | TimeoutError)):
                     raise
                 if place not in self._failing:
                     self._failing.add(place)
-                    warn(f"the mirror {place.run.path} cannot be listed, so the follower goes on without it: {error}")
+                    which, outcome = ("", "waits for it") if is_needed else ("the mirror ", "goes on without it")
+                    warn(f"{which}{place.run.path} cannot be listed, so the follower {outcome}: {error}")
         listings = [Listing(each.inventory.records, self._notes.get(each)) for each in self._places]
         if self._order is None or any(
             new.records is not old.records for new, old in zip(listings, self._order.listings, strict=True)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from ckptkit.run import abandonment, metric_files, names
 from ckptkit.run.abandonment import Abandoned, LostRound, has_seen
 from ckptkit.run.directory import Run
+from ckptkit.run.formats.lineage import History
 from ckptkit.run.names import Naming, Slot
 from ckptkit.run.notes import RunNotes, read_notes
 from ckptkit.run.records import Checkpoint, Committed, Record, Status, is_usable
@@ -74,9 +75,10 @@ class Order:
     """A run's checkpoints, the preferred first: a pure function of its places' listings, of which the nearest is first.
 
     What was abandoned comes last. Of the rest the furthest step wins, and of equals the later written.
+    remembered: what is known of the run's history from checkpoints that are no longer whole.
     """
 
-    def __init__(self, listings: Sequence[Listing]) -> None:
+    def __init__(self, listings: Sequence[Listing], remembered: Iterable[History] = ()) -> None:
         self.copies: dict[str, list[Committed]] = {}
         """By id, the copies of each checkpoint, the nearest first."""
         unread: list[tuple[Record, Listing]] = []
@@ -91,7 +93,8 @@ class Order:
         self.latest_first = sorted(committed, key=attrgetter("clock"), reverse=True)
         self.heads = abandonment.heads_of(self.latest_first)
         lineages = filter(None, (head.manifest.lineage for head in self.heads))
-        self.history = abandonment.merged([*(each.history for each in lineages), *(each.history for each in lost)])
+        histories = [*(each.history for each in lineages), *(each.history for each in lost), *remembered]
+        self.history = abandonment.merged(histories)
         self.abandoned_by_name = abandonment.abandoned_by_name(committed, self.heads, lost)
         self.abandoned = abandonment.find_abandoned(committed, self.history, self.abandoned_by_name)
         self.committed = self._in_order(committed)

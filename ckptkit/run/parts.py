@@ -26,7 +26,7 @@ class OnAnotherNodeError(NoCheckpointError):
     def __init__(self, path: str, file: str, mirror: str) -> None:
         super().__init__(
             f"{path} is one node's part of a checkpoint, and {file} lies on another node. "
-            f"Read the whole checkpoint from the run's mirror, {mirror}"
+            f"Read the whole checkpoint from the run's mirror, {mirror}. If that lacks it, start the job on all nodes"
         )
         self.file = file
 
