@@ -30,9 +30,8 @@ class Write(NamedTuple):
 
 
 class Naming(NamedTuple):
-    """One atomic change to a directory: each name's new node, or None."""
+    """One atomic change to one directory or two: by directory and name, the new node or None."""
 
-    node: int
     changes: dict
 
 
@@ -85,12 +84,11 @@ class Disk:
                 if not self._is_ours(source):
                     real[name](*filter(None, (source, target)), **options)
                     return
-                assert not (target and source_goes) or os.path.dirname(source) == os.path.dirname(target)
-                changes = {os.path.basename(source): None} if source_goes else {}
+                changes = {self._entry(source): None} if source_goes else {}
                 if target is not None:
-                    changes[os.path.basename(target)] = self._nodes[os.stat(source).st_ino]
+                    changes[self._entry(target)] = self._nodes[os.stat(source).st_ino]
                 real[name](*filter(None, (source, target)))
-                self.log.append(Naming(self._nodes[os.stat(os.path.dirname(target or source)).st_ino], changes))
+                self.log.append(Naming(changes))
 
             return call
 
@@ -141,7 +139,7 @@ class Disk:
             pending = {
                 index: (KEPT, LOST, TORN) if isinstance(event, Write) else (KEPT, LOST)
                 for index, event in enumerate(log[:end])
-                if isinstance(event, Write | Naming) and index > synced.get(event.node, -1)
+                if any(index > synced.get(node, -1) for node in _changed_by(event))
             }
             version = max((event.version for event in log[:end] if isinstance(event, Acknowledgement)), default=0)
             for fates in _fates(list(pending.values()), chance, most):
@@ -155,7 +153,8 @@ class Disk:
         for index, event in enumerate(log):
             fate = fates.get(index, KEPT)
             if isinstance(event, Naming) and fate == KEPT:
-                nodes[event.node].update(event.changes)
+                for (directory, name), node in event.changes.items():
+                    nodes[directory][name] = node
             elif isinstance(event, Write) and fate != LOST:
                 data = bytearray(event.data)
                 for start in range(0, len(data), 2 * SECTOR) if fate == TORN else ():
@@ -192,7 +191,16 @@ class Disk:
         return node
 
     def _name(self, path, node):
-        self.log.append(Naming(self._nodes[os.stat(os.path.dirname(path)).st_ino], {os.path.basename(path): node}))
+        self.log.append(Naming({self._entry(path): node}))
+
+    def _entry(self, path):
+        return self._nodes[os.stat(os.path.dirname(path)).st_ino], os.path.basename(path)
+
+
+def _changed_by(event):
+    if isinstance(event, Naming):
+        return [directory for directory, _ in event.changes]
+    return [event.node] if isinstance(event, Write) else []
 
 
 def read_tree(root):

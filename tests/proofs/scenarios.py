@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -229,15 +229,20 @@ def files_of_version(version):
     return {"latest": b"%d" % version, "inner": None, "inner/rank0": b"%d" % version * 600}
 
 
+def write_unsynced(folder, files):
+    """As another tool would, and by calls that the simulated disk sees. None stands for a subfolder."""
+    for name, data in files.items():
+        if data is None:
+            os.mkdir(f"{folder}/{name}")
+        else:
+            fd = os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
+            os.pwrite(fd, data, 0)
+            os.close(fd)
+
+
 def tools_state(version):
     def write(folder):
-        for name, data in files_of_version(state["mark"]).items():
-            if data is None:
-                os.mkdir(f"{folder}/{name}")
-            else:  # by calls that the simulated disk sees, and with no sync
-                fd = os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
-                os.pwrite(fd, data, 0)
-                os.close(fd)
+        write_unsynced(folder, files_of_version(state["mark"]))
 
     loaded = []
     tools = {name: ckptkit.Files(write, lambda folder: loaded.append(tree_of(folder))) for name in ("model", "rest")}
@@ -283,11 +288,11 @@ class Sealing(Scenario):
 
 
 def write_and_seal(place):
-    os.makedirs(place / "new/folder/inner")
-    for name in ("model.safetensors", "inner/more.safetensors"):
-        fd = os.open(place / f"new/folder/{name}", os.O_WRONLY | os.O_CREAT)
-        os.pwrite(fd, safetensors_bytes(marked(1)["model"]), 0)
-        os.close(fd)
+    os.makedirs(place / "new/folder")
+    weights = safetensors_bytes(marked(1)["model"])
+    write_unsynced(
+        place / "new/folder", {"model.safetensors": weights, "inner": None, "inner/more.safetensors": weights}
+    )
     return int(command("seal", place / "new/folder")[0] == 0)
 
 
@@ -330,7 +335,28 @@ def with_a_damaged_copy(place):
     place.flip_bit(f"{RUN}/step-00000001/state.json")
 
 
+class Following(Scenario):
+    def check(self, place, acknowledged):
+        """Step 1 was finished before, and step 2 is being scored."""
+        assert place.manager(RUN).checkpoints()[1].metrics == {"score": 2} or not acknowledged
+        assert follow(place) in ([], [2])
+
+
+def follow(place):
+    manager, seen = place.manager(RUN), []
+    with suppress(TimeoutError):
+        for checkpoint in manager.follow(timeout=0):
+            manager.add_metrics(checkpoint, {"score": checkpoint.step})
+            seen.append(checkpoint.step)
+    return seen
+
+
+def with_a_follower(place):
+    save(place, 1, 1), follow(place), save(place, 2, 2)
+
+
 COMMANDS = {
+    "a follower": Following(with_a_follower, lambda place: len(follow(place))),
     "repair": Mending(with_a_damaged_copy, lambda place: int(command("repair", place / RUN, place / MIRROR)[0] == 0)),
     "pin": Pinning(two_saves, lambda place: int(command("pin", place / RUN, "--step=1")[0] == 0)),
     "copy": Completing(lambda place: (two_saves(place), copy(place, "--weights-only")), copy),

@@ -13,9 +13,11 @@ import pytest
 from ckptkit.storage import Storage, files, local, remote, s3, system
 from tests import file_systems
 from tests.places import Place
-from tests.proofs.scenarios import RUN, SCENARIOS, quietly
+from tests.proofs import scenarios, trainer_scenarios
+from tests.proofs.scenarios import RUN, quietly
 from tests.support import marked, steps_of
 
+SCENARIOS = scenarios.SCENARIOS | trainer_scenarios.SCENARIOS
 ERRORS = {
     "EIO": lambda: OSError(errno.EIO, "injected"),
     "ENOSPC": lambda: OSError(errno.ENOSPC, "injected"),

@@ -11,20 +11,21 @@ import pytest
 from ckptkit import Last
 from ckptkit.storage import local
 from tests.places import Place
+from tests.proofs import trainer_scenarios
 from tests.proofs.disk import Disk, Killed, Sync, write_tree
 from tests.proofs.scenarios import COMMANDS, RUN, SCENARIOS, Scenario, quietly, save, two_saves
 from tests.support import ROOT, marked
 
 AFTER_A_KILL = "a new writer after one that was killed"
-# Syncs that the simulator cannot show: another machine's, of a file that the caller opened, and before an rmtree.
+# Syncs that the simulator cannot show: another machine's, and those beside writes that the caller or Trainer made.
 OUT_OF_REACH = [
     ("ckptkit/engine/saving/files.py", "sync_dir"),
     ("ckptkit/ranks/copy_team.py", "sync_dir"),
     ("ckptkit/ranks/node_team.py", "sync_dir"),
     ("ckptkit/dropin.py", "system.fsync"),
-    ("ckptkit/integrations/transformers.py", "sync_dir"),
+    ("ckptkit/integrations/trainer/guard.py", "sync_dir"),
 ]
-ALL = SCENARIOS | COMMANDS
+ALL = SCENARIOS | COMMANDS | trainer_scenarios.SCENARIOS | trainer_scenarios.COMMANDS
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +73,7 @@ def test_a_cut_at_any_call(tmp_path, name, torture, tally):
         cuts = random.Random(0).sample(cuts, 60)
     for files, acknowledged in cuts:
         check(scenario, files, acknowledged, tmp_path / "after")
-    assert len(cuts) > (2 if name in ("pin", "repair") else 10)
+    assert len(cuts) > (2 if name in ("pin", "repair", "seal --force") else 10)
     tally("states after a simulated power cut", len(cuts))
 
 
@@ -93,7 +94,7 @@ def sync_sites():
 
 def test_leaving_out_any_one_sync_breaks_the_rule(tmp_path, tally):
     names = ["a first save", AFTER_A_KILL, "the drop-in with backups", "thinning", "a fine-tune with extras"]
-    names += ["a fresh start after rm -r", *COMMANDS]
+    names += ["a fresh start after rm -r", *COMMANDS, "a roll-back under Trainer", *trainer_scenarios.COMMANDS]
     recordings, sites = [record(name, tmp_path / name) for name in names], list(sync_sites())
 
     def is_missed(site):
