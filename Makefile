@@ -40,7 +40,7 @@ test-gpu:
 	$(PYTHON) -m benchmarks.gpu
 
 torture: $(READY) $(MINIO)
-	$(PYTEST) tests/proofs --torture --minio=$(MINIO)
+	$(PYTEST) -m "" tests/proofs tests/test_attach_*.py -k "proofs or at_each_change" --torture --minio=$(MINIO)
 
 # It sees the packages of PYTHON, so a torch that is already there is used. Otherwise it gets the tested one.
 demo: $(DEMO)/.ready

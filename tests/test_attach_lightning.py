@@ -172,7 +172,7 @@ def test_plain_lightning_resumes_from_the_file(train, run):
 
 
 @slow
-def test_a_kill_at_each_change_on_the_disk_loses_nothing(train, tmp_path, torture):
+def test_a_kill_at_each_change_on_the_disk_loses_nothing(train, tmp_path, torture, tally):
     settings = {"max_steps": 2, "attach": {"background": False, "every": 1, "keep": Last(1)}}
     expected = train(**settings).weights
     for count in range(0, 1000, 1 if torture else 4):
@@ -181,6 +181,7 @@ def test_a_kill_at_each_change_on_the_disk_loses_nothing(train, tmp_path, tortur
         resumed = train(directory, **settings)
         assert (resumed.weights, resumed.warnings, saved(directory)[-1]) == (expected, [], 2), count
     assert count > 15
+    tally("kills of an attached framework", count if torture else count // 4)
 
 
 def test_damage_and_nan_are_passed_over_and_a_new_machine_resumes_from_the_mirror(train, run, tmp_path):

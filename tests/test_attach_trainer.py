@@ -92,8 +92,10 @@ def test_a_kill_at_each_change_on_the_disk_leaves_only_whole_folders(train, tmp_
             break
         assert all(ckptkit.verify(each).items[0].status == "ok" for each in directory.glob("checkpoint-*"))
         resumed = train(directory, **settings)
-        assert (resumed.weights, resumed.warnings, folders(directory)) == (expected, [], numbered(3)), count
+        assert (resumed.error, resumed.warnings) == (None, []), count
+        assert (resumed.weights, folders(directory)) == (expected, numbered(3)), count
     assert count > 30
+    tally("kills of an attached framework", count if torture else count // 4)
 
 
 def test_damage_and_nan_are_passed_over_and_cost_no_good_checkpoint(train, run, tmp_path):

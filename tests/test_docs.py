@@ -87,6 +87,7 @@ def test_the_three_ways_in_of_the_readme(tmp_path):
     assert ckptkit.verify(tmp_path / "model.pt").ok
 
 
+@pytest.mark.slow
 def test_the_snippets_for_frameworks(tmp_path):
     with ProcessPoolExecutor(1, fork_server()) as pool:  # they change the process's settings
         pool.submit(run_framework_snippets, tmp_path).result()

@@ -399,7 +399,7 @@ def test_a_trainers_run_is_followed_through_a_roll_back_and_an_edit(launch, run)
     def train(**more):
         settings = {"max_steps": 6, "save_steps": 2, "attach": {"keep": [Last(1), Best("judged", "min")]}}
         outcome = launch(partial(trainer_jobs.job, eval_strategy="steps", eval_steps=2, **settings, **more), 1, run)
-        assert not outcome.warnings
+        assert len(outcome.warnings) == ("learning_rate" in more)
         return outcome.error
 
     follower = CheckpointManager(run)

@@ -20,6 +20,7 @@ def names_in(directory):
     return sorted(os.listdir(directory), key=lambda name: (len(name), name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_trainer_is_killed_in_a_save_is_damaged_and_resumes(launch, tmp_path, run, size):
     job = partial(trainer_job, guard={}, save_total_limit=2)
@@ -88,6 +89,7 @@ def test_a_trainer_that_saves_only_the_model_lacks_nothing(launch, run):
             transformers.last_good(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_lightning_is_killed_in_a_save_is_damaged_and_resumes(launch, tmp_path, size):
     run = tmp_path / "run[1]"
@@ -169,6 +171,7 @@ def test_an_edit_of_a_sealed_text_file_is_named(launch, run):
     assert command("seal", "--force", path.parent)[0] == 0 and transformers.last_good(run) == str(path.parent)
 
 
+@pytest.mark.slow
 def test_lightnings_sharded_folders(launch, run):
     job = partial(lightning_job, sharded=True)
     expected = launch(job, 1, run)[2]

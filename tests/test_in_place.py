@@ -200,6 +200,7 @@ def test_load_reads_only_the_entries_that_it_is_asked_for(manager, blocks):
         manager.load(entries=["conf"])
 
 
+@pytest.mark.slow
 def test_a_state_that_saves_under_a_memory_cap_restores_under_it(run):
     code = """
         import resource, sys, numpy, torch, ckptkit

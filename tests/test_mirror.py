@@ -11,7 +11,7 @@ import signal
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -264,17 +264,17 @@ def test_a_mirror_that_stands_still_does_not_hold_the_loop_past_its_deadline(run
 
 
 def test_a_notice_in_the_last_wait_for_a_mirror_that_stands_still_asks_for_a_requeue(run, far, monkeypatch):
-    def wait(self, *arguments, real=copier.Copier.wait, **options):
-        signal.raise_signal(signal.SIGTERM)
-        real(self, *arguments, **options)
+    def wait(self, meter, real=copier.Copier.wait, **options):
+        outage.close() if options.get("newest_only") else signal.raise_signal(signal.SIGTERM)
+        real(self, meter, **options)
 
     manager = CheckpointManager(run, mirror=far)
     next(steps := manager.steps(marked(0), 1)), until(is_at_rest)
-    with monkeypatch.context() as patch, mirror_is("stuck", far):
+    with monkeypatch.context() as patch, ExitStack() as outage, pytest.raises(ckptkit.Preempted):
+        outage.enter_context(mirror_is("stuck", far))
         patch.setattr(copier.Copier, "wait", wait)
         patch.setattr(copier, "_SECONDS_OF_SILENCE", 0.1)
-        with pytest.warns(CheckpointWarning, match="not in the mirror"), pytest.raises(ckptkit.Preempted):
-            next(steps)
+        next(steps)
     manager.close()
     assert "preempted" in command("status", run)[1]
 

@@ -288,8 +288,8 @@ def roll_back_and_lose_a_node(rank, root):
         if is_first:
             shutil.copytree(earlier.mirror, behind.mirror)
     with expecting("step 3 had not reached the mirror") as warned:
-        assert behind.train("ab", 3)[0] == 2 and warned
-    assert behind.train("ab", 4)[0] == 3
+        assert behind.train("ab", 3)[0] == 2
+    assert warned and behind.train("ab", 4)[0] == 3
 
 
 @pytest.mark.slow

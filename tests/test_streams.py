@@ -174,7 +174,7 @@ def test_a_lenient_loader_lets_a_replay_buffer_go_on_with_new_draws():
     first.memory += range(1000)
     seen = take(loader, 5)
     resumed = lenient_loader(DataLoader(second := Replay(), 4))
-    with pytest.warns(CheckpointWarning, match="starts epoch 0"):
+    with pytest.warns(CheckpointWarning, match="goes on as it would without ckptkit"):
         resumed.load_state_dict(loader.state_dict())
     second.memory += range(1000)
     assert take(resumed, 5) != seen

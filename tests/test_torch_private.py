@@ -130,5 +130,8 @@ def test_no_other_module_uses_them():
     excused = {name: set() if "/state/" in name else {torch_private.METADATA} for name in sources}
     # That module also runs in child processes that never import torch, so it cannot import torch_private.
     excused["ckptkit/job/workers.py"] = {"_set_worker_signal_handlers"}
+    # Lightning and Accelerate have attributes of the same names as torch's.
+    excused["ckptkit/integrations/lightning/private.py"] = {"_timeout"}
+    excused["ckptkit/integrations/trainer/private.py"] = {"_drop_last"}
     uses = {name: private_uses(source) - excused[name] for name, source in sources.items()}
     assert uses.pop("ckptkit/state/torch_private.py") and {name: found for name, found in uses.items() if found} == {}

@@ -159,7 +159,7 @@ class Copier:
             except BaseException as error:  # whoever waits must get an answer
                 failure = error
                 if not self._is_stopping:
-                    with suppress(Exception):
+                    with suppress(BaseException):
                         self.work.note_outcome(error)
             if self._helpers is not None:
                 self._helpers.rest(wakes, failure)

@@ -95,7 +95,11 @@ def holds_run(storage: Storage, path: str, listing: Collection[str]) -> bool:
     slots = sorted(filter(None, map(names.parse_slot, listing)), reverse=True)
     if any(slot.naming is not Naming.TRAINER for slot in slots) or (slots and names.RUN_NOTES in listing):
         return True
-    return any(has_manifest(storage, names.slot_path(storage, path, slot)) for slot in slots[:_FOLDERS_TO_TRY])
+    for slot in slots[:_FOLDERS_TO_TRY]:
+        with suppress(OSError):  # whoever opens that folder will say so, and its neighbours still count
+            if has_manifest(storage, names.slot_path(storage, path, slot)):
+                return True
+    return False
 
 
 def is_checkpoint_directory(storage: Storage, path: str) -> bool:

@@ -10,7 +10,7 @@ from functools import cache
 from ckptkit.errors import DirectoryInUseError
 from ckptkit.run import abandonment
 from ckptkit.run.formats.lineage import MOST_REMEMBERED, History, Lineage, RollBack, clock_at
-from ckptkit.run.names import Slot
+from ckptkit.run.names import Naming, Slot
 from ckptkit.run.order import Order, is_good_record
 from ckptkit.run.records import Committed, Record, Status, is_usable
 
@@ -35,11 +35,30 @@ class Departure:
 
 
 @dataclass(frozen=True)
+class Seen:
+    """What a directory held at some time. A checkpoint that has come since is someone else's."""
+
+    highest: Slot | None = None
+    movable: frozenset[str] = frozenset()
+    """The ids of those under Trainer's names, whose folders may have moved to a higher slot."""
+
+    @classmethod
+    def of(cls, home: Records) -> "Seen":
+        movable = (each for slot, each in home.items() if slot.naming is not Naming.OWN)
+        return cls(max(home, default=None), frozenset(each.id for each in movable if isinstance(each, Committed)))
+
+    def newcomers(self, home: Records) -> list[Committed]:
+        """The highest first."""
+        slots = sorted((slot for slot in home if self.highest is None or slot > self.highest), reverse=True)
+        return [each for slot in slots if isinstance(each := home[slot], Committed) and each.id not in self.movable]
+
+
+@dataclass(frozen=True)
 class Position:
     base: Committed | None
     """The checkpoint that the state was restored from or saved as. None if there was none."""
-    newest_seen: Slot | None
-    """The directory's highest slot at that time. A higher one is someone else's."""
+    seen: Seen
+    """The directory at that time."""
     lowest_step: int = 0
     """A save below this step could rotate the run away."""
     is_verified: bool = False
@@ -69,7 +88,7 @@ def position_after_restore(
     """
     is_fork = is_elsewhere and base.run_id not in {each.run_id for each in order.committed}
     departure = Departure() if is_fork else _departure(order, base, is_named, damaged)
-    seen = max(order.listings[0].records, default=None)
+    seen = Seen.of(order.listings[0].records)
     return Position(base, seen, base.manifest.step, is_verified, is_elsewhere, is_fork, departure)
 
 
@@ -84,21 +103,21 @@ def position_without_restore(path: str, order: Order, home: Records, step: int) 
             "back, or use another directory."
         )
     departure = _departure(order, newest if isinstance(newest, Committed) else None, is_named=False)
-    return Position(None, max(home, default=None), reached + 1, departure=departure)
+    return Position(None, Seen.of(home), reached + 1, departure=departure)
 
 
 def check_save(path: str, order: Order, home: Records, position: Position, step: int) -> None:
     """Raise DirectoryInUseError if saving `step` could rotate away work that the state does not continue."""
-    base, seen = position.base, position.newest_seen
+    base = position.base
     if base is not None and position.is_fork and next(iter(order), None):
         raise DirectoryInUseError(
             f"the state comes from another run's checkpoint, {base.path}, and {path} already holds a run of its own. "
             "To start from that checkpoint only once, write: manager.restore(state) or manager.restore(state, path). "
             "To start again, use another directory."
         )
-    for slot in sorted((slot for slot in home if seen is None or slot > seen), reverse=True):
+    for record in position.seen.newcomers(home):
         # An older manager of this process may well have saved an earlier step of the same objects.
-        if isinstance(record := home[slot], Committed) and not (_is_ours(record) and record.manifest.step <= step):
+        if not (_is_ours(record) and record.manifest.step <= step):
             since = "started" if base is None else f"was at step {base.manifest.step}"
             raise DirectoryInUseError(
                 f"another writer has saved {record.path} since this manager {since}, and saving step {step} could "

@@ -15,7 +15,7 @@ from ckptkit.run.lock import WriterLock
 from ckptkit.run.names import Naming, Slot
 from ckptkit.run.order import is_good, is_good_record
 from ckptkit.run.places import Places
-from ckptkit.run.position import Position, check_save, place_save, position_without_restore
+from ckptkit.run.position import Position, Seen, check_save, place_save, position_without_restore
 from ckptkit.run.pruning import GIVING_WAY, Hold
 from ckptkit.run.records import Committed, Status, inspect, is_usable
 from ckptkit.run.rules import Best
@@ -123,8 +123,8 @@ class RunWriter:
         manifest = claim.commit(dump(replace(manifest, best=best, lineage=lineage)))
         slot = names.split_slot(storage, claim.path)[1] or slot
         record = Committed(storage, claim.path, slot, Status.COMMITTED, notes, manifest=manifest)
-        highest = slot if slot.naming is Naming.OWN else max([slot, *self.home.inventory.records])
-        self._newest, self._restored = Position(record, highest, slot.step, is_verified=True), None
+        seen = Seen(slot) if slot.naming is Naming.OWN else Seen.of({**self.home.inventory.records, slot: record})
+        self._newest, self._restored = Position(record, seen, slot.step, is_verified=True), None
         self._last_full = self._last_full if record.checkpoint.weights_only else record
         if is_good(record.checkpoint):
             self.home.anchor = record

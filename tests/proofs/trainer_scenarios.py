@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ckptkit
 from ckptkit import Last
-from ckptkit.run import commit
+from ckptkit.run import commit, position
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.tool_paths import TRAINER
 from ckptkit.run.records import Status
@@ -38,6 +38,7 @@ def open_run(place, version=0, **options):
 
 
 def save(place, step, version, start=None, keep=None):
+    position._process_id.cache_clear()  # as a new process, which takes no earlier save for its own
     manager, state, _ = open_run(place, version, keep=keep)
     with manager:
         manager.restore(state, start)

@@ -23,7 +23,7 @@ from ckptkit.errors import DamageError, NoCheckpointError, abbreviate, logger, w
 from ckptkit.ranks import Collective, Ranks
 from ckptkit.readers.own_format import drop_unsaved
 from ckptkit.run.contents import Contents
-from ckptkit.run.position import Position, position_after_restore
+from ckptkit.run.position import Position, Seen, position_after_restore
 from ckptkit.run.records import Checkpoint, Committed
 from ckptkit.run.writer import RunWriter
 from ckptkit.state import loaders, settings
@@ -78,7 +78,7 @@ class Restorer:
             wanted = resolve(which, self._places, self._locate)
             attempts = self._new_attempts(call, self._places, wanted)
             if (found := _first_readable(attempts, prepare)) is None:
-                self._writer.note_newest(Position(None, None))
+                self._writer.note_newest(Position(None, Seen()))
                 return None
             record, prepared = found[0].record, found[1]
             for message in found[0].warnings + prepared.plan.warnings(prepared.title):

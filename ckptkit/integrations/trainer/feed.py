@@ -12,6 +12,7 @@ from accelerate.utils import concatenate, find_batch_size
 
 from ckptkit.data.loader import ResumableLoader, is_stream, later_state, lenient_loader, move_to, position_of
 from ckptkit.errors import warn
+from ckptkit.integrations.trainer import private
 from ckptkit.state import loaders, rng
 
 
@@ -224,7 +225,7 @@ class _DispatchedFeed(_ResumableFeed):
 
     def _read(self) -> Iterator[Any]:
         examples, dispatcher = 0, self._loader
-        fills = self._ranks > 1 and not dispatcher.drop_last and not getattr(dispatcher, "_drop_last", False)
+        fills = self._ranks > 1 and not private.drops_last(dispatcher)
         for batch in self._source:
             self._ahead.append(later_state(self._source))
             if fills:

@@ -120,6 +120,11 @@ def skipping_with(trainer: Any, skip: Callable[[Any, int], Any]) -> Iterator[Non
         yield
 
 
+def drops_last(dispatcher: Any) -> bool:
+    """Whether a loader of Accelerate's leaves out a last batch that is too small for all ranks."""
+    return bool(dispatcher.drop_last or getattr(dispatcher, "_drop_last", False))
+
+
 def miscounts_epochs(loader: Any, accumulation: int) -> bool:
     """Whether a resume would get an epoch's last, shorter step wrong, as it does before transformers 4.57."""
     is_old = tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 57)
