@@ -156,6 +156,17 @@ def module_class(pl):
                 config = {"scheduler": plateau, "monitor": self.scheduler}
             return {"optimizer": optimizer, "lr_scheduler": config}
 
+    class Normed(Regression):
+        """Its statistics differ from rank to rank."""
+
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.layers = nn.Sequential(nn.Linear(3, 2048), nn.BatchNorm1d(2048), nn.Linear(2048, 1))
+
+    class Drifting(Normed):
+        def on_train_start(self):
+            self.layers[0].weight.data += self.global_rank
+
     class Adversarial(Regression):
         """One optimizer steps with each batch, and the other with every second."""
 
@@ -204,7 +215,7 @@ def module_class(pl):
 
             fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
-    return {each.__name__: each for each in (Regression, Adversarial, Annealed, Lora, Sharded)}
+    return {each.__name__: each for each in (Regression, Normed, Drifting, Adversarial, Annealed, Lora, Sharded)}
 
 
 def wait_for_saves():

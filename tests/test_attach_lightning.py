@@ -15,6 +15,7 @@ from ckptkit import Best, Last
 from tests.framework_jobs import SLURM
 from tests.lightning_jobs import job
 from tests.support import command, flip_bit, steps_of
+from tests.trainer_jobs import pass_on_no_weights
 
 slow = pytest.mark.slow
 TERM = signal.SIGTERM
@@ -267,6 +268,23 @@ def test_each_rank_has_a_disk_of_its_own(train, tmp_path, module):
     shutil.rmtree(tmp_path / "node 1")
     resumed = train(tmp_path / "node {rank}", **settings)
     assert (resumed.error, resumed.weights) == (None, expected) and resumed.steps[0] > 3
+
+
+@slow
+@pytest.mark.parametrize(("module", "first_step"), [("Normed", 5), ("Drifting", None)])
+def test_replicas_lose_no_step_with_rank_0s_node_if_they_are_alike(train, tmp_path, module, first_step):
+    settings = {"ranks": 2, "module": module, "max_steps": 6, "before": pass_on_no_weights}
+    expected = train(**settings).weights
+    settings |= {"attach": {"shared": False, "mirror": tmp_path / "mirror"}}
+    assert train(tmp_path / "node {rank}", events={5: "kill"}, **settings) is None
+    assert command("verify", "--strict", tmp_path / "node 1")[0] == 0
+    for lost in ("node 0", "mirror"):
+        shutil.rmtree(tmp_path / lost)
+    resumed = train(tmp_path / "node {rank}", **settings)
+    if first_step is None:
+        assert "Bring the missing node back" in resumed.error
+    else:
+        assert (resumed.error, resumed.steps[0], resumed.weights) == (None, first_step, expected)
 
 
 def on_slurm(record):

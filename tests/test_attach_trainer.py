@@ -7,6 +7,7 @@ import signal
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 
 import pytest
 import torch
@@ -170,6 +171,27 @@ def test_nodes_with_no_shared_disk(train, run, tmp_path):
         folders(tmp_path / "mirror") == numbered(4, 12) and command("verify", "--strict", tmp_path / "mirror")[0] == 0
     )
     assert train(nodes="ed", **settings).weights == expected
+
+
+def with_a_large_tokenizer(model, settings, **arguments):
+    class Tokenizer:
+        def save_pretrained(self, folder):
+            Path(folder, "tokenizer.json").write_text(json.dumps({"vocab": "a" * (9 << 20)}))
+
+    return trainer_jobs.plain_trainer(model, settings, processing_class=Tokenizer(), **arguments)
+
+
+@slow
+@pytest.mark.parametrize("more", [{"make": with_a_large_tokenizer}, {"lora": True, "background": False}])
+def test_replicas_lose_no_step_with_rank_0s_node(train, run, tmp_path, more):
+    settings = {"ranks": 2, "max_steps": 6, "before": trainer_jobs.pass_on_no_weights, **more}
+    attach = {"mirror": tmp_path / "mirror", "shared": False, "background": settings.pop("background", True)}
+    expected = train(tmp_path / "unbroken", **settings).weights
+    assert train(nodes="ab", events={5: "kill"}, attach=attach, **settings) is None
+    assert command("export", run / "b", tmp_path / "out")[0] == 0
+    shutil.rmtree(tmp_path / "mirror")
+    resumed = train(nodes="cb", attach=attach, **settings)
+    assert (resumed.error, resumed.steps, resumed.weights, resumed.warnings) == (None, [5, 6], expected, [])
 
 
 def test_a_damaged_best_model_gives_way_to_the_next(train, run):

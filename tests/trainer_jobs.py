@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 import ckptkit
+from ckptkit.engine.saving import destination
 from ckptkit.storage import system
 from tests.framework_jobs import digest
 
@@ -76,6 +77,11 @@ def die_at_change(count):
         setattr(system, name, partial(counted, getattr(system, name)))
 
 
+def pass_on_no_weights():
+    """The tests' files are so small that they would all reach the other disks with the small files."""
+    destination.SMALL = 50_000
+
+
 def tiny_model(lora=False):
     import transformers
 
@@ -91,7 +97,7 @@ def tiny_model(lora=False):
 
 
 def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks=list, make=None, data="augmented",
-        lora=False, losses=None, after=None, nodes=None, **settings):  # fmt: skip
+        lora=False, losses=None, before=None, after=None, nodes=None, **settings):  # fmt: skip
     """attach: True, its options, or False for a plain Trainer.
 
     events: by step, "kill", "nan", "stop", a signal, or a number of changes on the disk after which to die.
@@ -126,6 +132,8 @@ def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if before is not None:
+        before()
     directory = directory / nodes[rank] if nodes else directory
     outcome, model = SimpleNamespace(steps=[], error=None), tiny_model(lora)
     defaults = {"max_steps": 12, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01}

@@ -8,13 +8,15 @@ from datetime import datetime, timedelta
 from types import EllipsisType
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from ckptkit.engine.saving.saver import Saver
+from ckptkit.engine.saving.tool_files import Unwritten
 from ckptkit.errors import NoCheckpointError
 from ckptkit.integrations import starting
 from ckptkit.integrations.best import BestWatch
 from ckptkit.integrations.deferred import DeferredWrites
+from ckptkit.integrations.spares import SpareFiles, replicated_among
 from ckptkit.job.job import Job, Metrics, Settings, State
 from ckptkit.job.schedule import Deadline, Interval, Schedule
 from ckptkit.manager import CheckpointManager
@@ -26,7 +28,7 @@ from ckptkit.run.records import Checkpoint, is_usable
 from ckptkit.run.rules import DEFAULT_RULE, Best, Rule, Rules, as_rules
 from ckptkit.run.subfolders import path_in
 from ckptkit.state import buckets, rng
-from ckptkit.state.files import Files, LentFolder, Unwritten
+from ckptkit.state.files import Files, LentFolder
 from ckptkit.state.plan import Plan
 from ckptkit.storage import PathLike, StorageOptions
 
@@ -82,8 +84,8 @@ class Framework(Protocol):
     def metrics(self) -> dict[str, float]:
         """Those of the step that has just finished."""
 
-    def size_to_defer(self) -> int:
-        """The bytes of the tensors that `write` will leave to a thread on this rank."""
+    def tensors_to_defer(self) -> list[Tensor]:
+        """The live tensors that `write` will leave to a thread on rank 0, as this rank has them."""
 
     def objects(self) -> list[Any]:
         """The live objects that its checkpoint restores."""
@@ -120,7 +122,8 @@ class FrameworkSaves:
         self._saver.last_step_begun = step
 
     def prepare_buffer(self, forecast: Any) -> None:
-        self._run.deferred.prepare(self._run.framework.size_to_defer())
+        run = self._run
+        run.deferred.prepare(sum(each.nbytes for each in run.framework.tensors_to_defer()) if run.is_owner else 0)
 
     def save(self, step: int, state: State, metrics: Metrics, *, pin: bool) -> Checkpoint:
         metrics = self._run.begin_save(in_background=False)
@@ -158,7 +161,9 @@ class AttachedRun(CheckpointManager):
         self._progress_entry = _Progress(self._collect_progress)
         self.state: State = {framework.entry: Files(self._write, self._lend), _PROGRESS: self._progress_entry}
         self._write_instead: Callable[[str], None] | None = None
-        self._in_background = False
+        self.is_owner = False
+        """Whether this rank owns its disk, and so writes the framework's large files there. Known from `begin` on."""
+        self._in_background = self._keeps_spares = self._has_several_disks = False
         self._model: nn.Module | None = None
         self._best = BestWatch((), ())
 
@@ -252,6 +257,8 @@ class AttachedRun(CheckpointManager):
         self._progress_entry.saved_beside = self.framework.objects()
         self._model, plan = model, Plan(strict=True)
         with self.ranks.call("attach") as call:
+            self.is_owner = self.owns_disk(call)
+            self._keeps_spares, self._has_several_disks = self.is_owner and not call.is_leader, call.disks.are_several
             call.agree()
         buckets.plan_restore(plan, {"model": model}, self._progress_entry.saved.get("buckets", {}), call.members)
         plan.apply()
@@ -305,8 +312,12 @@ class AttachedRun(CheckpointManager):
             self._write_instead(folder)
             return None
         self.deferred.forget()
-        self.framework.write(folder, self.deferred if self._in_background else None)
-        return self.deferred.snapshot()
+        self.framework.write(folder, self.deferred if self._in_background or self._has_several_disks else None)
+        if not self._has_several_disks:
+            return Unwritten(self.deferred.snapshot().write)
+        assert self._model is not None
+        replicated = replicated_among(self.framework.tensors_to_defer(), self._model)
+        return Unwritten(SpareFiles(folder, self.deferred, replicated, is_keeper=self._keeps_spares).write)
 
     def _lend(self, folder: str) -> None:
         assert isinstance(folder, LentFolder)

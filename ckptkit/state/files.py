@@ -1,10 +1,7 @@
 """Files: an entry of the state that another tool writes and reads."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
-
-from ckptkit.storage.progress import Meter
 
 
 class Files:
@@ -23,13 +20,6 @@ class Files:
     def __repr__(self) -> str:
         names = (getattr(each, "__qualname__", type(each).__name__) for each in (self._save, self._load))
         return f"Files({', '.join(names)})"
-
-
-@dataclass(frozen=True)
-class Unwritten:
-    """What a framework's `save` returns if it has only copied its tensors. `write` finishes the files."""
-
-    write: Callable[[Meter], None]
 
 
 class LentFolder(str):

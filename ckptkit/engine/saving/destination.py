@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptkit.engine.saving.duplicates import SMALL
 from ckptkit.engine.saving.files import RankFiles, Written
-from ckptkit.engine.saving.tool_files import ToolFiles
+from ckptkit.engine.saving.tool_files import ToolFiles, ToolShare
 from ckptkit.errors import DamageError, Problem
 from ckptkit.ranks import Collective, visibility
 from ckptkit.ranks.messages import as_bytes, as_text
@@ -87,8 +87,9 @@ class NodeDestination(Destination):
 
     def write(self, files: RankFiles) -> list[Written]:
         written = files.write(self._storage, self.path, self._meter, self._tools)
-        compared = {path for _, path, _ in self._tools.share.to_compare} if self._tools else set()
-        own = (FileRecord(*each) for each in written.files if each[0] not in compared)
+        share = self._tools.share if self._tools else ToolShare()
+        not_to_pass = {*share.on_all_disks, *(path for _, path, _ in share.to_compare)}
+        own = (FileRecord(*each) for each in written.files if each[0] not in not_to_pass)
         reports = self._call.gather([written, self._contents_of_small(filter(files.is_for_all_disks, own))])
         for rank, (theirs, small) in enumerate(reports):
             self._held.setdefault(str(self._call.disks.owner_of[rank]), []).extend(each[0] for each in theirs.files)

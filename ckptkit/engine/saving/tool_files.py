@@ -24,7 +24,6 @@ from ckptkit.run.formats.manifest import FileRecord, Manifest, Role
 from ckptkit.run.part_writer import PartWriter
 from ckptkit.run.writer import RunWriter
 from ckptkit.state import rng
-from ckptkit.state.files import Unwritten
 from ckptkit.state.walk import show
 from ckptkit.storage import BLOCK_SIZE, Storage, Writer
 from ckptkit.storage.local import LocalStorage
@@ -35,6 +34,13 @@ _Listing = dict[str, dict[str, int | None]]
 """By entry and by path in the checkpoint, each file's size, and None for each empty folder."""
 
 
+@dataclass(frozen=True)
+class Unwritten:
+    """What a framework's `save` returns if it has only copied its tensors. `write` finishes the files."""
+
+    write: Callable[[Collective, Meter], None]
+
+
 @message
 @dataclass
 class ToolShare:
@@ -43,6 +49,8 @@ class ToolShare:
     to_write: list[tuple[str, str, int]] = field(default_factory=list)
     to_compare: list[tuple[str, str, int]] = field(default_factory=list)
     """Those that another disk has too, under the same name."""
+    on_all_disks: list[str] = field(default_factory=list)
+    """The paths of those to write that no disk lacks."""
 
 
 @dataclass
@@ -66,7 +74,7 @@ class ToolFiles:
             return
         workspace, self.unwritten = self.workspace, None
         for each in unwritten:
-            each.write(meter)
+            each.write(call, meter)
         call.agree()
         # Under `attach`, a link is ckptkit's own: it takes over a folder that Trainer wrote.
         for entry in set(self.entries).difference(tool_paths.FRAMEWORKS) if workspace.made_here else ():
@@ -246,6 +254,7 @@ def _divide(listings: list[_Listing], disks: Disks, *, is_in_run: bool) -> tuple
         for rank in chosen:
             loads[rank] += sizes[rank]
             shares[rank].to_write.append((entry, path, sizes[rank]))
+            shares[rank].on_all_disks += [path] * (len(chosen) == len(disks.ranks))
         for rank in () if is_in_run else sizes.keys() - chosen:
             shares[rank].to_compare.append((entry, path, sizes[rank]))
     return union, shares

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from ckptkit.errors import UnsupportedStateError
-from ckptkit.integrations.deferred import DeferredWrites
+from ckptkit.integrations.deferred import DeferredWrites, tensors_of
 from ckptkit.integrations.lightning.loadable import entries_of, refusal_of
 from ckptkit.integrations.lightning.private import Internals
 from ckptkit.integrations.replacing import replaced
-from ckptkit.state.walk import leaves
 
 NAME = "lightning.ckpt"
 _SHARDED = ("state_dict", "optimizer_states")
@@ -66,13 +65,11 @@ class LightningFiles:
         ):
             yield path
 
-    def size_to_defer(self) -> int:
-        trainer = self._trainer
-        if not trainer.is_global_zero or self._is_sharded():
-            return 0
-        moments = (leaf for each in trainer.optimizers for _, leaf in leaves(list(each.state.values())))
-        tensors = (*trainer.lightning_module.parameters(), *trainer.lightning_module.buffers(), *moments)
-        return sum(getattr(each, "nbytes", 0) for each in tensors)
+    def tensors_to_defer(self) -> list[torch.Tensor]:
+        if self._is_sharded():
+            return []
+        module, moments = self._trainer.lightning_module, map(tensors_of, self._trainer.optimizers)
+        return [*module.parameters(), *module.buffers(), *(tensor for each in moments for tensor in each)]
 
     def require_loadable_start(self) -> None:
         """Raise for what the resume would refuse, as far as it can be had without a save's hooks and collectives."""

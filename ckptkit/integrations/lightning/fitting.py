@@ -112,8 +112,8 @@ class Fitting:
         logged = self._logged.of_step()
         return {rule.metric: float(logged[rule.metric]) for rule in self._rules if rule.metric in logged}
 
-    def size_to_defer(self) -> int:
-        return self._files.size_to_defer()
+    def tensors_to_defer(self) -> list[torch.Tensor]:
+        return self._files.tensors_to_defer()
 
     def objects(self) -> list[Any]:
         trainer = self._trainer

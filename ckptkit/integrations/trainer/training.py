@@ -9,13 +9,14 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from torch import Tensor
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback, ExportableState
 
 from ckptkit.errors import CorruptCheckpointError, DamageError, UnsupportedStateError, tell
 from ckptkit.integrations import starting
 from ckptkit.integrations.attached import AttachedRun, Options
-from ckptkit.integrations.deferred import DeferredWrites
+from ckptkit.integrations.deferred import DeferredWrites, tensors_of
 from ckptkit.integrations.replacing import replaced
 from ckptkit.integrations.trainer import adoption, best_model, folders, private, settings
 from ckptkit.integrations.trainer.feed import Feed, feed_for
@@ -26,7 +27,6 @@ from ckptkit.readers.tools.trainer_state import best_rule, best_step, metrics_at
 from ckptkit.run.formats.tool_paths import TRAINER
 from ckptkit.run.rules import Best, Last
 from ckptkit.state import loaders, rng
-from ckptkit.state.walk import leaves
 from ckptkit.storage import locate
 
 
@@ -87,14 +87,13 @@ class Training(TrainerCallback):  # type: ignore[misc,unused-ignore]
         is_of_use = any(name.startswith("eval_") for name in logged) or any(e.metric in logged for e in self._watched)
         return logged if is_of_use or self._has_evaluated else {}
 
-    def size_to_defer(self) -> int:
+    def tensors_to_defer(self) -> list[Tensor]:
         trainer = self._trainer
-        if not (trainer.is_world_process_zero() and self._methods.can_defer()):
-            return 0
+        if not self._methods.can_defer():
+            return []
         is_adapter = hasattr(trainer.model, "peft_config")
         weights = [each for each in trainer.model.parameters() if each.requires_grad or not is_adapter]
-        moments = [] if trainer.args.save_only_model else leaves(list(trainer.optimizer.state.values()))
-        return sum(getattr(each, "nbytes", 0) for each in (*weights, *(leaf for _, leaf in moments)))
+        return weights + ([] if self._saves.is_weights_only() else tensors_of(trainer.optimizer))
 
     def objects(self) -> list[Any]:
         trainer = self._trainer
