@@ -95,6 +95,8 @@ class RunWriter:
         if naming is Naming.TRAINER:
             slot = Slot(0, step, naming)
             while (there := self.run.inspect(slot)).has_place or trainer_names.is_closed(there):
+                if isinstance(there.error, OSError):  # a disk that fails every look has no free name
+                    raise there.error
                 slot = slot.alternative
         while slot in places.taken:
             slot = slot.alternative
