@@ -295,6 +295,29 @@ def test_on_save_sees_finished_files_and_what_it_adds_is_mirrored(train, run, tm
     assert ended.weights == train(tmp_path / "alone").weights
 
 
+def editing_callback():
+    import transformers
+
+    class Editing(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **context):
+            if state.is_world_process_zero:
+                folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+                (folder / "generation_config.json").write_text('{"max_length": 7}')
+                (folder / "training_args.bin").unlink()
+
+    return [Editing()]
+
+
+@slow
+def test_what_on_save_changes_on_rank_0s_node_holds_on_all(train, run, tmp_path):
+    attach = {"mirror": tmp_path / "mirror", "shared": False}
+    ended = train(ranks=2, nodes="ab", max_steps=2, callbacks=editing_callback, attach=attach)
+    assert (ended.error, ended.warnings) == (None, [])
+    for place in (run / "a", run / "b", tmp_path / "mirror"):
+        assert json.loads((place / "checkpoint-2/generation_config.json").read_text()) == {"max_length": 7}
+        assert not (place / "checkpoint-2/training_args.bin").exists() and command("verify", place)[0] == 0
+
+
 def subclass(model, settings, **arguments):
     import transformers
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
@@ -55,14 +55,25 @@ class TrainerSaves(FrameworkSaves):
             with self._run.ranks.call("on_save") as call:
                 is_writer = self._run.owns_disk(call)
                 call.agree()
-                has_changed = call.on_any_rank(adoption.trainers_files(checkpoint.path) != before)
-            return self._save_again(checkpoint, is_writer=is_writer) if has_changed else checkpoint
+                after = adoption.trainers_files(checkpoint.path)
+                changes = call.gather(sorted({name for name, _ in before.items() ^ after.items()}))
+                has_changed, at_rank_0 = call.broadcast([any(changes), changes and changes[0]])
+            outdated = [] if call.is_leader else at_rank_0
+            return self._save_again(checkpoint, outdated, is_writer=is_writer) if has_changed else checkpoint
 
-    def _save_again(self, first: Checkpoint, *, is_writer: bool) -> Checkpoint:
-        """What the callbacks have added or removed belongs to the checkpoint, and to its copy in the mirror."""
+    def _save_again(self, first: Checkpoint, outdated: list[str], *, is_writer: bool) -> Checkpoint:
+        """What the callbacks have added or removed belongs to the checkpoint, and to its copy in the mirror.
+
+        outdated: the files that have changed on rank 0's disk, if this is another.
+        """
+
+        def write(folder: str) -> None:
+            adoption.link_files(first.path, folder, is_writer=is_writer)
+            for name in outdated if is_writer else ():
+                Path(folder, name).unlink(missing_ok=True)
+
         if is_writer:  # so that the added files go with the save that this one replaces
             subfolders.note(*locate(first.path), adoption.trainers_files(first.path))
-        write = partial(adoption.link_files, first.path, is_writer=is_writer)
         second = self._run.save_instead(first.step, write, first.metrics, weights_only=first.weights_only)
         inventory = self._run.places.home.inventory
         for slot, record in inventory.records.items() if is_writer else ():
