@@ -6,14 +6,17 @@ import os
 import stat
 import threading
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
 
 import ckptkit
 from ckptkit import CheckpointManager, Last
+from ckptkit.run.formats import checksums
 from ckptkit.storage import system
 from ckptkit.storage.local import LocalStorage
+from ckptkit.storage.parallel import ThreadGroup
 from tests import file_systems
 from tests.support import assert_same, marked, run_python, tree_of
 
@@ -100,6 +103,40 @@ def test_a_real_ctrl_c_at_any_moment_leaves_no_litter_and_no_thread(run):
         """,
         run,
     )
+
+
+@pytest.mark.parametrize("held_in", ["describe", "write_at"])
+def test_ctrl_c_at_the_start_of_the_wait_for_threads_lets_none_write_to_a_closed_file(manager, monkeypatch, held_in):
+    is_held, may_go, late = threading.Event(), threading.Event(), []
+
+    def hold(real, *arguments):
+        if threading.current_thread().name == "ckptkit-io":
+            is_held.set(), may_go.wait(0.5)
+        elif any(len(each) > 1 << 20 for each in arguments if isinstance(each, memoryview)):
+            is_held.wait(10)
+        return real(*arguments)
+
+    def write_at(fd, data, offset, real=system.write_at):
+        late.extend([offset] * may_go.is_set())
+        return real(fd, data, offset)
+
+    def interrupted(*arguments, real=ThreadGroup.__exit__):
+        if is_held.is_set():
+            raise KeyboardInterrupt
+        real(*arguments)
+
+    manager.save(1, marked(1))
+    monkeypatch.setattr(system, "write_at", write_at)
+    owner = checksums if held_in == "describe" else system
+    monkeypatch.setattr(owner, held_in, partial(hold, getattr(owner, held_in)))
+    monkeypatch.setattr(ThreadGroup, "__exit__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        manager.save(2, {"model": {"w": torch.ones(10_000_000)}})
+    may_go.set()
+    for thread in threading.enumerate():
+        if thread.name == "ckptkit-io":
+            thread.join()
+    assert is_held.is_set() and late == []
 
 
 def refuse_direct_transfers(patch):

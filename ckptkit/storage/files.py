@@ -2,6 +2,8 @@
 
 import errno
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -31,10 +33,31 @@ class OpenFile:
         self.path = path
         self._direct_fd = None if direct_flags is None else system.reopen_direct(fd, direct_flags)
         self._direct_works = True
+        self._users: set[threading.Thread] = set()
+        self._is_closed = False
 
     def close(self) -> None:
+        """It waits for transfers and refuses later ones, which would reach the next file that gets this descriptor.
+
+        A ThreadGroup has usually waited already, but Ctrl-C can strike at the very start of its exit.
+        """
+        self._is_closed = True
+        while any(each.is_alive() for each in self._users - {threading.current_thread()}):
+            time.sleep(0.001)
         if self._direct_fd is not None:
             os.close(self._direct_fd)
+
+    @contextmanager
+    def _transfer(self) -> Iterator[None]:
+        thread = threading.current_thread()
+        try:
+            self._users.add(thread)
+            if self._is_closed:
+                raise ValueError(f"{self.path} is closed")
+            with naming(self.path):
+                yield
+        finally:
+            self._users.discard(thread)
 
     def _direct_fd_for(self, buffer: memoryview, offset: int) -> int | None:
         usable = self._direct_fd is not None and self._direct_works and system.is_aligned(buffer, offset)
@@ -55,7 +78,7 @@ class FileReader(OpenFile):
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         done = 0
-        with naming(self.path):
+        with self._transfer():
             direct = self._direct_fd_for(buffer, offset)
             if direct is not None and not system.is_cached(self.fd, offset, len(buffer)):
                 try:
@@ -82,7 +105,7 @@ class FileWriter(OpenFile):
 
     def write_block(self, offset: int, data: memoryview) -> None:
         done = 0
-        with naming(self.path):
+        with self._transfer():
             if (direct := self._direct_fd_for(data, offset)) is not None:
                 try:
                     done = system.write_at(direct, data, offset)
@@ -112,7 +135,7 @@ class SequentialWriter(OpenFile):
     def write_block(self, offset: int, data: memoryview) -> None:
         if offset != self._end:
             raise ValueError(f"{self.path} must be written in order: offset {self._end:,} is next, not {offset:,}")
-        with naming(self.path):
+        with self._transfer():
             while (done := self._end - offset) < len(data):
                 self._end += self._write(data[done:])
 

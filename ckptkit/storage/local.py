@@ -214,7 +214,8 @@ def _writing(
             yield writer
         return
     try:
-        yield SequentialWriter(file.fd, file.target)
+        with closing(SequentialWriter(file.fd, file.target)) as in_order:
+            yield in_order
     except OSError as error:
         if error.errno == errno.EBADF and not abilities.survives_forks:
             error.strerror = (
