@@ -21,5 +21,6 @@ def _is_bookkeeping(keys: Keys) -> bool:
     if keys[0] == LIGHTNING:
         is_of_callback = "callbacks" in keys and not _OF_LIGHTNINGS_CALLBACKS.isdisjoint(keys)
         return is_of_callback or not {"hyper_parameters", "datamodule_hyper_parameters"}.isdisjoint(keys[:4])
-    is_logged = keys[0] == "progress" and "logged" in keys[:5]  # under Lightning, and may be a speed
-    return is_logged or (keys[0] == TRAINER and keys[1] in _OF_TRAINER)
+    # Under Lightning these may be a speed, or the time at which the script started.
+    is_noted = keys[0] == "progress" and not {"logged", "hyperparameters"}.isdisjoint(keys[:5])
+    return is_noted or (keys[0] == TRAINER and keys[1] in _OF_TRAINER)
