@@ -94,7 +94,11 @@ def test_a_kill_at_each_change_on_the_disk_leaves_only_whole_folders(train, tmp_
         assert all(ckptkit.verify(each).items[0].status == "ok" for each in directory.glob("checkpoint-*"))
         resumed = train(directory, **settings)
         assert (resumed.error, resumed.warnings) == (None, []), count
-        assert (resumed.weights, folders(directory)) == (expected, numbered(3)), count
+        # A run that had saved its last step saves nothing more, and so does not prune.
+        left = (
+            folders(directory) if resumed.steps else sorted(each.name for each in directory.glob("checkpoint-*"))[-1:]
+        )
+        assert (resumed.weights, left) == (expected, numbered(3)), count
     assert count > 30
     tally("kills of an attached framework", count if torture else count // 4)
 

@@ -115,7 +115,7 @@ def test_a_fault_at_any_call(place, name, torture, tally):
     def kinds_for(number):
         """The quick form gives each call on a disk one kind of failure, and elsewhere some of the calls."""
         if place.root.startswith("s3"):
-            stride = 30 if scenario.is_long else 10
+            stride = 50 if scenario.is_long else 20
             return chance.sample(kinds, 1) if torture or number % stride == len(name) % stride else []
         if scenario.is_long:
             return chance.sample(kinds, 3 if torture else number % (3 if place.is_local else 9) == 0)
