@@ -20,6 +20,7 @@ options = parser.parse_args()
 
 name = "distilbert/distilgpt2"
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+tokenizer.pad_token = tokenizer.eos_token
 model = transformers.AutoModelForCausalLM.from_pretrained(name)
 tokens = tokenizer("\n".join(pydoc_data.topics.topics.values()), return_tensors="pt", verbose=False).input_ids[0]
 examples = [{"input_ids": each, "labels": each} for each in tokens.split(options.length)[:-1]]
