@@ -60,8 +60,10 @@ SUITES = {
     "status": status.over_many_runs,
     "streams": streams.costs,
     "trainer": trainer_attach.costs,
+    "trainer-resume": trainer_attach.resumes,
     "trainer-stream": trainer_attach.stream_resume,
     "lightning": lightning_attach.costs,
+    "lightning-resume": lightning_attach.resumes,
     "earlier-release": earlier_release.costs,
     "faults": faults.beside_peers,
 }

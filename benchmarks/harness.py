@@ -1,5 +1,7 @@
 """Interleaving, new processes, the page cache and peak memory. Linux only."""
 
+import ctypes
+import gc
 import mmap
 import multiprocessing
 import os
@@ -113,6 +115,13 @@ def touch_free_memory(size: int) -> None:
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+
+
+def level_memory(size: int) -> None:
+    """For contestants in one process: give back what the last one left in the heap, and touch free memory."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    touch_free_memory(size)
 
 
 def raw_transfer(path: Path, size: int, *, write: bool, direct: bool, threads: int) -> float:

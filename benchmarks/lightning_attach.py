@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import ckptkit
-from benchmarks.harness import MIB, Results, extra_memory, in_new_process, scratch, set_cache
+from benchmarks.harness import MIB, Results, extra_memory, in_new_process, level_memory, scratch, set_cache
 
 OWN, ASYNC, ATTACH = "Lightning", "AsyncCheckpointIO", "attach"
 _EXAMPLES = [torch.arange(4)] * 4000
@@ -104,6 +104,7 @@ def _resume(network: Any, directory: Path, way: str) -> float:
             assert trainer.global_step == 1
             raise _Stopped
 
+    level_memory(4 << 30)
     set_cache(directory, warm=True)
     path = None if way == ATTACH else next(directory.glob("*.ckpt"))
     _fit(network, directory, way, 9, 100, path, before=note, on_train_batch_start=note)
@@ -132,13 +133,6 @@ def costs(results: Results, root: Path, **config: int) -> None:
     results.target("attach's stall over Lightning's", times[ATTACH] / times[OWN], at_most=0.25)
     print(f"  attach's stall over AsyncCheckpointIO's: {times[ATTACH] / times[ASYNC]:.2f}")
 
-    with scratch(root / "resumes") as directory:
-        for way in (OWN, ATTACH):
-            _fit(network, directory / way, way, 1, 1)
-        racers = {way: partial(_resume, network, directory / way, way) for way in (OWN, ATTACH)}
-        times = results.race("A resume under Lightning, from the page cache", racers)
-    results.target("attach's checked resume over Lightning's", times[ATTACH] / times[OWN], at_most=1.2)
-
     racers = {way: partial(_step, root, way) for way in (OWN, ATTACH)}
     times = results.race("A step of a trivial model under Lightning", racers)
     share = (times[ATTACH] - times[OWN]) / 0.05 * 100
@@ -149,3 +143,13 @@ def costs(results: Results, root: Path, **config: int) -> None:
     print("\nPeak memory of a run with saves:", ", ".join(f"{way} {peak:.0f} MiB" for way, peak in peaks.items()))
     beyond = peaks[ATTACH] - peaks[OWN] - state
     results.target(f"MiB beyond Lightning's and a copy of {state:.0f}", beyond, at_most=256, at_least=-2 * state)
+
+
+def resumes(results: Results, root: Path) -> None:
+    network = _gpt2()
+    with scratch(root / "resumes") as directory:
+        for way in (OWN, ATTACH):
+            _fit(network, directory / way, way, 1, 1)
+        racers = {way: partial(_resume, network, directory / way, way) for way in (OWN, ATTACH)}
+        times = results.race("A resume under Lightning, from the page cache", racers)
+    results.target("attach's checked resume over Lightning's", times[ATTACH] / times[OWN], at_most=1.2)

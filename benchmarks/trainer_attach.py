@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import ckptkit
-from benchmarks.harness import MIB, Results, extra_memory, in_new_process, scratch, set_cache
+from benchmarks.harness import MIB, Results, extra_memory, in_new_process, level_memory, scratch, set_cache
 
 CONTESTANTS = {"Trainer": False, "attach": True}
 _TOKENS = torch.arange(4)
@@ -135,13 +135,6 @@ def costs(results: Results, root: Path) -> None:
     times = results.race("The stall of a save under Trainer, GPT-2 with AdamW", racers)
     results.target("attach's stall over Trainer's", times["attach"] / times["Trainer"], at_most=0.25)
 
-    with scratch(root / "resumes") as directory:
-        for name, is_attached in CONTESTANTS.items():
-            _train(model, directory / name, is_attached, {}, max_steps=1)
-        racers = {name: partial(_resume, model, directory / name, each) for name, each in CONTESTANTS.items()}
-        times = results.race("A resume under Trainer, from the page cache", racers)
-    results.target("attach's checked resume over Trainer's", times["attach"] / times["Trainer"], at_most=1.2)
-
     racers = {name: partial(_step, root, each) for name, each in CONTESTANTS.items()}
     times = results.race("A step of a trivial model under Trainer", racers)
     results.target(
@@ -182,3 +175,17 @@ def stream_resume(results: Results, root: Path) -> None:
 
 def _resume_stream(directory: Path, is_attached: bool) -> float:
     return _resume(_Trivial(1, 1), directory, is_attached, _Lines, 5000, gradient_accumulation_steps=100)
+
+
+def resumes(results: Results, root: Path) -> None:
+    def resume(name: str) -> float:
+        level_memory(4 << 30)
+        return _resume(model, directory / name, CONTESTANTS[name])
+
+    model = _gpt2()
+    with scratch(root / "resumes") as directory:
+        for name, is_attached in CONTESTANTS.items():
+            _train(model, directory / name, is_attached, {}, max_steps=1)
+        racers = {name: partial(resume, name) for name in CONTESTANTS}
+        times = results.race("A resume under Trainer, from the page cache", racers)
+    results.target("attach's checked resume over Trainer's", times["attach"] / times["Trainer"], at_most=1.2)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ckptkit import dropin
 from ckptkit.errors import UnsupportedStateError
 from ckptkit.integrations.deferred import DeferredWrites, tensors_of
 from ckptkit.integrations.lightning.loadable import entries_of, refusal_of
@@ -29,7 +30,8 @@ class _Plugin:
         self._save(checkpoint, os.fspath(path))
 
     def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> Any:
-        return torch.load(path, "cpu", weights_only=self._weights_only)
+        # The restore has checked it. This reads on several threads, which torch.load does not.
+        return dropin.load(path, "cpu", weights_only=self._weights_only, check=False)
 
 
 class LightningFiles:
