@@ -1,7 +1,6 @@
 """What `attach` costs under Lightning, beside its own unsynced save, AsyncCheckpointIO and its unchecked resume."""
 
 import logging
-import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import ckptkit
 from benchmarks.harness import MIB, Results, extra_memory, in_new_process, level_memory, scratch, set_cache
+from tests.support import wait_for_saves
 
 OWN, ASYNC, ATTACH = "Lightning", "AsyncCheckpointIO", "attach"
 _EXAMPLES = [torch.arange(4)] * 4000
@@ -69,9 +69,7 @@ def _with_trainer(hook: Callable[[Any], None], trainer: Any, *arguments: Any) ->
 
 
 def _await_save(trainer: Any) -> None:
-    for thread in threading.enumerate():
-        if thread.name == "ckptkit-save":
-            thread.join()
+    wait_for_saves()
     if (executor := getattr(trainer.strategy._checkpoint_io, "_executor", None)) is not None:
         executor.submit(int).result()
 

@@ -1,7 +1,6 @@
 """What `attach` costs under Hugging Face's Trainer, beside Trainer's own unsynced save and unchecked resume."""
 
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 import ckptkit
 from benchmarks.harness import MIB, Results, extra_memory, in_new_process, level_memory, scratch, set_cache
+from tests.support import wait_for_saves
 
 CONTESTANTS = {"Trainer": False, "attach": True}
 _TOKENS = torch.arange(4)
@@ -74,18 +74,12 @@ def _train(
         return
 
 
-def _await_save() -> None:
-    for thread in threading.enumerate():
-        if thread.name == "ckptkit-save":
-            thread.join()
-
-
 def _stall(model: Any, root: Path, is_attached: bool) -> float:
     """From the end of step 4, which is the second to be saved, to the beginning of step 5."""
     times: dict[int, float] = {}
 
     def end(state: Any) -> None:
-        _await_save()
+        wait_for_saves()
         times[state.global_step] = time.perf_counter()
 
     def begin(state: Any) -> None:

@@ -14,7 +14,14 @@ import ckptkit
 TOTAL_STEPS = 100
 
 
-def run(parallelize: Callable[[nn.Sequential, torch.device], nn.Module]) -> None:
+def in_a_shared_directory() -> ckptkit.CheckpointManager:
+    return ckptkit.CheckpointManager(sys.argv[1] if len(sys.argv) > 1 else "runs/distributed")
+
+
+def run(
+    parallelize: Callable[[nn.Sequential, torch.device], nn.Module],
+    new_manager: Callable[[], ckptkit.CheckpointManager] = in_a_shared_directory,
+) -> None:
     device = torch.device("cpu")
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -27,7 +34,7 @@ def run(parallelize: Callable[[nn.Sequential, torch.device], nn.Module]) -> None
     torch.manual_seed(1 + dist.get_rank())  # each rank draws its own batches
 
     state = {"model": model, "optimizer": optimizer}
-    manager = ckptkit.CheckpointManager(sys.argv[1] if len(sys.argv) > 1 else "runs/distributed")
+    manager = new_manager()
     for step in manager.steps(state, TOTAL_STEPS, every=25):  # on every rank
         points, labels = spirals(64)
         loss = nn.functional.cross_entropy(model(points.to(device)), labels.to(device))

@@ -5,7 +5,6 @@ import logging
 import os
 import random
 import signal
-import threading
 from types import SimpleNamespace
 
 import torch
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import ckptkit
 from tests.framework_jobs import digest
+from tests.support import wait_for_saves
 from tests.trainer_jobs import die, die_at_change, tiny_model
 
 EXAMPLES = 14
@@ -216,12 +216,6 @@ def module_class(pl):
             fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
     return {each.__name__: each for each in (Regression, Normed, Drifting, Adversarial, Annealed, Lora, Sharded)}
-
-
-def wait_for_saves():
-    for thread in threading.enumerate():
-        if thread.name == "ckptkit-save":
-            thread.join()
 
 
 def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks=None, package="lightning.pytorch",

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import warnings
 from argparse import Namespace
 from collections import deque
@@ -169,6 +170,13 @@ def command(*arguments, input=None):
 
 def problems(path):
     return [str(problem) for item in ckptkit.verify(path).items for problem in item.problems]
+
+
+def wait_for_saves():
+    """For callers that have no manager to ask, as under `attach`."""
+    for thread in threading.enumerate():
+        if thread.name == "ckptkit-save":
+            thread.join()
 
 
 def start_python(code, *arguments, **options):

@@ -13,6 +13,7 @@ import ckptkit
 from ckptkit.engine.saving import destination
 from ckptkit.storage import system
 from tests.framework_jobs import digest
+from tests.support import wait_for_saves
 
 EXAMPLES = 22
 
@@ -122,13 +123,6 @@ def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks
             elif type(event) is int:
                 die_at_change(event)
             control.should_training_stop |= event == "stop"
-
-    def wait_for_saves():
-        import threading
-
-        for thread in threading.enumerate():
-            if thread.name == "ckptkit-save":
-                thread.join()
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
