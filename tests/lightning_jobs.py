@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import ckptkit
 from tests.framework_jobs import digest
 from tests.support import wait_for_saves
-from tests.trainer_jobs import die, die_at_change, tiny_model
+from tests.trainer_jobs import die, die_at_change, tiny_model, unseeded_split
 
 EXAMPLES = 14
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
@@ -95,6 +95,7 @@ LOADERS = {
     "larger batches": lambda size: DataLoader(Examples(), 4, shuffle=True),
     "workers": lambda size: DataLoader(Examples(), 2, shuffle=True, num_workers=2, persistent_workers=True),
     "split": lambda size: DataLoader(torch.utils.data.random_split(Examples(20), [EXAMPLES, 6])[0], 2),
+    "unseeded split": lambda size: DataLoader(unseeded_split(Examples(60), EXAMPLES), 2),
     "stream": lambda size: DataLoader(Stream(), 2),
     "long stream": lambda size: DataLoader(Stream(1000), 2),
     "forgetful": lambda size: DataLoader(Forgetful(), 2),

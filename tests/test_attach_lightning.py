@@ -55,6 +55,7 @@ def cases(*fast, slower):
             {"scheduler": "val/loss", "package": "pytorch_lightning"},
             {"scheduler": "epoch", "max_epochs": -1, "max_steps": 19, "data": "workers", "val_check_interval": 2},
             {"module": "Adversarial"},
+            {"precision": "bf16-mixed", "accumulate_grad_batches": 2},
             {"module": "Annealed", "data": "split", "reload_dataloaders_every_n_epochs": 1},
             {"module": "Lora", "data": "split", "check_val_every_n_epoch": 2, "attach": {"background": False}},
             {"callbacks": growing_accumulation, "data": "own loader"},
@@ -372,6 +373,41 @@ def test_a_stream_is_not_read_again_and_one_that_cannot_be_repeated_goes_on(trai
 def test_a_stream_under_a_limit_goes_on_or_starts_again_as_under_plain_lightning(train, data):
     settings = {"data": data, "limit_train_batches": 2}
     assert train(**settings).seen == train(attach=False, **settings).seen
+
+
+@slow
+@pytest.mark.parametrize("step", [3, 7])
+def test_a_split_that_was_drawn_anew_is_refused(train, run, step):
+    train(data="unseeded split", events={step: TERM})
+    resumed = train(data="unseeded split")
+    assert resumed.steps == [] and "random_split" in resumed.error and saved(run)[-1] == step
+
+
+@slow
+def test_a_subset_that_each_epoch_draws_anew_goes_on(train, tmp_path):
+    settings = {"data": "split", "reload_dataloaders_every_n_epochs": 1}
+    expected = train(tmp_path / "unbroken", **settings).weights
+    train(events={14: TERM}, **settings)
+    resumed = train(**settings)
+    assert (resumed.steps[0], resumed.weights, resumed.warnings) == (15, expected, [])
+
+
+@pytest.mark.s3
+def test_a_new_machine_resumes_from_a_bucket(train, tmp_path, bucket):
+    expected = train(tmp_path / "unbroken").weights
+    attach = {"mirror": f"{bucket.root}/run", "storage_options": bucket.options}
+    assert train(tmp_path / "lost", events={9: TERM}, attach=attach).error.code == 128 + TERM
+    moved = train(attach=attach)
+    assert (moved.steps[0], moved.weights, moved.warnings) == (10, expected, [])
+
+
+@slow
+@pytest.mark.parametrize("module", ["Regression", "Sharded"])
+def test_two_ranks_go_on_as_three(train, module):
+    settings = {"module": module, "max_steps": 6}
+    assert train(ranks=2, events={3: TERM}, **settings).steps == [1, 2, 3, 4]
+    resumed = train(ranks=3, **settings)
+    assert (resumed.error, resumed.steps) == (None, [5, 6]) and "ranks" in resumed.warnings[0]
 
 
 @slow

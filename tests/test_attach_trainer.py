@@ -162,6 +162,13 @@ def test_a_new_machine_resumes_from_the_mirror_and_finds_the_best_model(train, r
 
 
 @slow
+def test_a_split_that_was_drawn_anew_is_refused(train, run):
+    train(data="unseeded split", events={3: signal.SIGTERM})
+    resumed = train(data="unseeded split")
+    assert resumed.steps == [] and "random_split" in resumed.error and folders(run) == numbered(2, 3)
+
+
+@slow
 def test_nodes_with_no_shared_disk(train, run, tmp_path):
     settings = {"ranks": 2, "losses": {4: 1.0}, "save_total_limit": 1, **BEST}
     expected = train(tmp_path / "unbroken", **settings).weights

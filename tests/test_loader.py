@@ -232,11 +232,26 @@ def test_the_generators_of_torchdatas_workers_come_back(manager, dataset, persis
         assert take(state["data"]) + take(state["data"]) == expected[done:]
 
 
-def test_a_split_that_was_drawn_anew_is_named():
-    def loader(seed):
-        part, _ = torch.utils.data.random_split(range(20), [12, 8], torch.Generator().manual_seed(seed))
-        return ResumableLoader(DataLoader(part, 2))
+def split_loader(seed, size=12, **options):
+    part, _ = data.random_split(range(20), [size, 20 - size], torch.Generator().manual_seed(seed))
+    return ResumableLoader(DataLoader(part, 2), **options)
 
-    loader(0).load_state_dict(saved := loader(0).state_dict())
+
+def test_a_split_that_was_drawn_anew_is_refused_unless_the_user_allows_it(manager):
+    next(iter(first := split_loader(0)))
+    manager.save(1, {"data": first})
+    with pytest.raises(ckptkit.StateMismatchError, match=r"random_split.*exact=False"):
+        manager.restore({"data": split_loader(1)})
     with pytest.warns(CheckpointWarning, match="random_split"):
-        loader(1).load_state_dict(saved)
+        manager.restore({"data": (lenient := split_loader(1, exact=False))})
+    assert len(list(lenient)) == 5
+
+
+def test_a_subset_that_is_the_same_or_is_meant_to_differ_resumes():
+    saved = split_loader(0).state_dict()
+    shuffled = DataLoader(data.Subset(range(20), torch.cat(list(split_loader(0))).flip(0)), 2)
+    for loader in (split_loader(0), split_loader(1, size=14), ResumableLoader(shuffled)):
+        loader.load_state_dict(saved)
+        assert loader.state_dict()["seed"] == saved["seed"]
+    split_loader(1).load_state_dict(saved | {"subset": saved["subset"] | {"ranks": 2}})
+    split_loader(1).load_state_dict({name: each for name, each in saved.items() if name != "subset"})

@@ -69,6 +69,30 @@ def losing_nodes(rank, root, kind, nodes):
     assert behind.copy("new", without=["a", "b"]).train(nodes, 6, seed=2) == (2, unbroken)
 
 
+def scored_through_the_mirror(rank, root):
+    cluster = Cluster(root, "fsdp2", keep=[Last(1), ckptkit.Best("score", "min")])
+    evaluator = CheckpointManager(cluster.mirror)
+    followed = evaluator.follow("eval") if rank == 0 else ()
+    cluster.train("ab", 5)
+    scored = []
+    with together():
+        for checkpoint in followed:
+            assert ckptkit.load_weights(checkpoint)["0.weight"].shape == (16, 8)
+            evaluator.add_metrics(checkpoint, {"score": abs(checkpoint.step - 2)})
+            scored.append(checkpoint.step)
+        assert rank or sorted(scored) == [1, 2, 3, 4, 5]
+    assert cluster.train("ba", 6, seed=1)[0] == 5
+    assert evaluator.best("score", "min").step == 2
+    for name in ("a", "b", "mirror"):
+        assert {2, 6} <= set(steps_in(root / name))
+    assert steps_in(cluster.mirror) == [2, 6]
+
+
+@pytest.mark.slow
+def test_a_follower_of_the_mirror_scores_what_the_nodes_save(tmp_path):
+    on_ranks(2, scored_through_the_mirror, tmp_path)
+
+
 def test_fsdp2_goes_on_exactly_after_each_loss_of_nodes(tmp_path):
     on_ranks(2, losing_nodes, tmp_path, "fsdp2", "ab")
 

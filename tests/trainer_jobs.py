@@ -63,6 +63,12 @@ class ReplayBuffer(IterableDataset):
             yield example(int.from_bytes(os.urandom(4), "big"), False)
 
 
+def unseeded_split(dataset, size):
+    generator = torch.Generator()
+    generator.seed()
+    return torch.utils.data.random_split(dataset, [size, len(dataset) - size], generator)[0]
+
+
 def die(*arguments):
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -138,6 +144,7 @@ def job(rank, size, directory, *, attach=True, resume=None, events=(), callbacks
         "stream": lambda: Stream(True),
         "fixed stream": lambda: Stream(False),
         "replay": ReplayBuffer,
+        "unseeded split": lambda: unseeded_split(Examples(False, 80), EXAMPLES),
     }.get(data, data)()
     trainer = (make or plain_trainer)(
         model,

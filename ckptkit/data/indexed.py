@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 
-from ckptkit.data.tickets import Position, draw_seed, ticket_loader
+from ckptkit.data.tickets import Position, draw_seed, rank_and_size, ticket_loader
 from ckptkit.errors import StateMismatchError, warn
 from ckptkit.state import rng
 from ckptkit.state.framework_loaders import Framework
@@ -25,9 +25,13 @@ class _Ticket(NamedTuple):
 
 
 class Indexed:
-    """A ResumableLoader's source of batches for a map-style dataset."""
+    """A ResumableLoader's source of batches for a map-style dataset.
 
-    def __init__(self, framework: Framework, seed: int | None) -> None:
+    exact: whether a restore raises, or only warns, if the dataset is a Subset that has been drawn anew.
+    """
+
+    def __init__(self, framework: Framework, seed: int | None, exact: bool) -> None:
+        self._exact = exact
         self._loader = loader = framework.loader
         self._order = _Order(loader)
         self.is_split = self._order.rank is not None
@@ -55,6 +59,7 @@ class Indexed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "stream" in state:
             raise StateMismatchError("the saved position is that of a stream, and this dataset is map-style")
+        self._compare_subset(state.get("subset"))
         position, before, now = Position.saved_in(state), state["batches"], self._length()
         if before and now and before != now and position.batch:
             position = position._replace(batch=position.batch * now // before)
@@ -62,13 +67,20 @@ class Indexed:
                 f"an epoch had {before:,} batches when it was saved and has {now:,} now, so the resume is not exact: "
                 f"epoch {position.epoch} goes on from the same share, after batch {position.batch:,}"
             )
-        was, present = state.get("subset"), self._subset.get("subset")
-        if was and present and was["size"] == present["size"] and was != present:  # one that grows is meant to
-            warn(
-                "the dataset is a Subset with other examples than when it was saved, so held-out ones may now be "
-                "trained on. Give random_split a generator with a seed of its own"
-            )
         self.position = position
+
+    def _compare_subset(self, saved: Mapping[str, Any] | None) -> None:
+        """One of another size is meant to differ, and so may be a rank's share of a job of another size."""
+        present = self._subset.get("subset")
+        if not saved or not present or saved == present or any(saved[key] != present[key] for key in ("size", "ranks")):
+            return
+        problem = (
+            "the dataset is a Subset with other examples than when it was saved, so held-out ones may now be "
+            "trained on. Give random_split a generator with a seed of its own"
+        )
+        if self._exact:
+            raise StateMismatchError(f"{problem}, or go on with these examples by ResumableLoader(..., exact=False)")
+        warn(problem)
 
     def _length(self) -> int | None:
         with suppress(TypeError, NotImplementedError):
@@ -82,7 +94,7 @@ def _subset_of(dataset: Any) -> dict[str, Any]:
         if isinstance(dataset, Subset):
             indices = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
             checksum = xxhash.xxh3_64_hexdigest(indices.sort().values.numpy().tobytes())
-            return {"subset": {"size": len(indices), "checksum": checksum}}
+            return {"subset": {"size": len(indices), "ranks": rank_and_size()[1], "checksum": checksum}}
     return {}
 
 

@@ -16,7 +16,8 @@ class ResumableLoader:
 
     seed: decides the order and the random augmentation. By default it is drawn from torch's generator.
     shuffle_buffer: for an iterable dataset, shuffle within this many items in each worker. None of them is saved.
-    exact: if False, an iterable dataset whose position can't be restored begins its next epoch, and does not raise.
+    exact: if False, a restore warns where it would raise. An iterable dataset whose position can't be restored then
+        begins its next epoch, and a Subset that has been drawn anew goes on with its new examples.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class ResumableLoader:
         if isinstance(loader.dataset, IterableDataset):
             self._source = Stream(self._framework, seed, shuffle_buffer, IfLost.RAISE if exact else IfLost.NEXT_EPOCH)
         elif shuffle_buffer is None:
-            self._source = Indexed(self._framework, seed)
+            self._source = Indexed(self._framework, seed, exact)
         else:
             raise ValueError("shuffle_buffer is for an iterable dataset: give this one's DataLoader shuffle=True")
         self._epoch = 0
@@ -89,12 +90,15 @@ class ResumableLoader:
         self._epoch = self._source.position.epoch
 
 
-def lenient_loader(loader: DataLoader[Any], *, seed: int | None = None) -> ResumableLoader:
-    """A ResumableLoader that the user did not ask for, and which therefore refuses no resume.
+def lenient_loader(
+    loader: DataLoader[Any], *, seed: int | None = None, may_be_redrawn: bool = False
+) -> ResumableLoader:
+    """A ResumableLoader that the user did not ask for, and which therefore refuses no stream.
 
     A stream that can't be brought to its position starts again within the same epoch, with a warning.
+    may_be_redrawn: whether a Subset is meant to get other examples from time to time.
     """
-    resumable = ResumableLoader(loader, seed=seed)
+    resumable = ResumableLoader(loader, seed=seed, exact=not may_be_redrawn)
     if isinstance(resumable._source, Stream):
         resumable._source.if_lost = IfLost.SAME_EPOCH
     return resumable

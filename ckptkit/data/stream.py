@@ -8,11 +8,10 @@ from itertools import cycle
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ckptkit.data import parts
 from ckptkit.data.lane import CATCH_UP, MAKE, PASS, Bookmark, Ended, Lane, Made, Start
-from ckptkit.data.tickets import Position, draw_seed, ticket_loader
+from ckptkit.data.tickets import Position, draw_seed, rank_and_size, ticket_loader
 from ckptkit.errors import StateMismatchError, logger, warn
 from ckptkit.state import loaders, rng
 from ckptkit.state.framework_loaders import Framework
@@ -153,7 +152,7 @@ class Stream:
     def _cut(self) -> dict[str, Any]:
         """What decides which items make a batch."""
         return {
-            "the number of ranks": dist.get_world_size() if _is_distributed() else 1,
+            "the number of ranks": rank_and_size()[1],
             "num_workers": self._loader.num_workers,
             "batch_size": self._loader.batch_size,
             "shuffle_buffer": self._shuffle_buffer,
@@ -214,7 +213,7 @@ class Stream:
         """Start the epoch in every lane, and wait until each is at its bookmark."""
         seed, epoch, number = self.position
         follows_on = self._inner is not None
-        own_rank = dist.get_rank() if _is_distributed() and not self._is_common else 0
+        own_rank = 0 if self._is_common else rank_and_size()[0]
         lane_seed, own_seed = rng.seed_from([seed, self._rank], "rank"), rng.seed_from([seed, own_rank], "rank")
         tickets = self._tickets
         tickets.starts = [
@@ -238,7 +237,7 @@ class Stream:
         _, epoch, number = self.position
         done, has_told = [0] * len(self._bookmarks), False
         arrived: set[int] = set()
-        is_leader = not _is_distributed() or dist.get_rank() == 0
+        is_leader = rank_and_size()[0] == 0
         shown = None if is_leader else False
         with Meter("Reading the stream again", shown, loaders.report_progress, counts_bytes=False) as meter:
             meter.expect(number)
@@ -270,7 +269,3 @@ class Stream:
 def _converted(bookmark: Mapping[str, Any], convert: Any) -> dict[str, Any]:
     """A bookmark's fields, with those that travel as pickles put through `convert`."""
     return {name: convert(each) if name in _PICKLED and each is not None else each for name, each in bookmark.items()}
-
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()

@@ -17,17 +17,20 @@ Batches = Iterator[tuple[Any, bool]]
 _END = object()
 
 
-def feed_for(loader: Any, seed: int | None) -> "Feed":
-    """It may draw from the global generators."""
+def feed_for(loader: Any, seed: int | None, *, is_remade: bool) -> "Feed":
+    """The feed for one of Lightning's loaders. It may draw from the global generators.
+
+    is_remade: whether Lightning asks the user for new loaders between epochs.
+    """
     if isinstance(loader, ResumableLoader):
         return _UsersResumableFeed(loader)
     if is_stateful(loader):
         return _StatefulFeed(loader)
     try:
-        source = lenient_loader(loader, seed=seed)
+        source = lenient_loader(loader, seed=seed, may_be_redrawn=is_remade)
     except TypeError:
         return _RereadFeed(loader)
-    return _StreamFeed(loader, source) if is_stream(source) else _IndexedFeed(loader, source)
+    return _StreamFeed(loader, source) if is_stream(source) else _IndexedFeed(loader, source, is_remade)
 
 
 def length_of(loader: Any) -> int | None:
@@ -144,6 +147,10 @@ class _WrappedFeed(Feed):
 class _IndexedFeed(_WrappedFeed):
     """A map-style dataset. Its batches follow from the seed, the epoch and the number of the pass."""
 
+    def __init__(self, loader: Any, source: ResumableLoader, is_remade: bool) -> None:
+        super().__init__(loader, source)
+        self._is_remade = is_remade
+
     def _begin_pass(self) -> Batches:
         return self._from(0, None)
 
@@ -152,7 +159,9 @@ class _IndexedFeed(_WrappedFeed):
         return self._from(count, None)
 
     def _progress(self) -> dict[str, Any]:
-        return {"batches": length_of(self.loader), "subset": self._source.state_dict().get("subset")}
+        is_done_with = self._is_remade and not self._passes
+        subset = None if is_done_with else self._source.state_dict().get("subset")
+        return {"batches": length_of(self.loader), "subset": subset}
 
     def _restore(self, progress: Mapping[str, Any]) -> Batches:
         return self._from(self.handed_out, progress["batches"], progress["subset"])

@@ -52,7 +52,8 @@ class Fitting:
         self._internals = internals = private.Internals(trainer)
         self._run = AttachedRun(self, options, private.seconds_to_wait(trainer.strategy))
         self._files = LightningFiles(trainer, internals, weights_only[0] if weights_only else False)
-        self._supply, self._logged = Supply(internals), Logged(trainer, internals)
+        self._supply = Supply(internals, remakes_loaders=bool(trainer.reload_dataloaders_every_n_epochs))
+        self._logged = Logged(trainer, internals)
         self._users_files = UsersFiles(trainer, internals)
         self._gradients = PendingGradients(trainer.lightning_module)
         self._switches: Switches

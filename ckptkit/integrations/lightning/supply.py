@@ -13,8 +13,8 @@ from ckptkit.state.walk import is_stateful
 class Supply:
     """The feeds give batches only from `begin_batches` on, so Lightning's early looks at them use up none."""
 
-    def __init__(self, internals: private.Internals) -> None:
-        self._internals = internals
+    def __init__(self, internals: private.Internals, *, remakes_loaders: bool) -> None:
+        self._internals, self._remakes_loaders = internals, remakes_loaders
         self._combined: Any = None
         self._feeds: list[Feed] = []
         self._fetcher: Any = None
@@ -30,7 +30,7 @@ class Supply:
             feed.epoch = None
         with rng.left_alone():
             self._feeds = [
-                each if isinstance(each, Feed) else feed_for(each, seeds.get(number))
+                each if isinstance(each, Feed) else feed_for(each, seeds.get(number), is_remade=self._remakes_loaders)
                 for number, each in enumerate(combined.flattened)
             ]
         self._combined = combined
