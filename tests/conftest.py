@@ -109,7 +109,11 @@ def minio(request, tmp_path_factory):
     program = request.config.getoption("--minio")
     if program is None:
         pytest.skip("no S3 server: run `make test-s3`")
-    with s3_server.running(program, tmp_path_factory.mktemp("minio")) as port:
+    import botocore.session
+
+    with s3_server.running(program, tmp_path_factory.mktemp("minio")) as port, pytest.MonkeyPatch.context() as patch:
+        # Each manager has a client of its own, and parsing S3's description for each takes half of the tests' time.
+        patch.setattr(botocore.session, "create_loader", functools.cache(botocore.session.create_loader))
         yield port
 
 
