@@ -154,6 +154,7 @@ def restore_resized(rank, run, layout):
         ("zero", 3, "plain", 1),
     ],
 )
+@pytest.mark.slow
 def test_resharding(run, source, saved_on, target, restored_on):
     def launch(size, *arguments):
         return on_ranks(size, *arguments) if size > 1 else [arguments[0](0, *arguments[1:])]

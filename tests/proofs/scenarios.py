@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save as safetensors_bytes
 
@@ -30,6 +31,12 @@ def quietly():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ckptkit.CheckpointWarning)
         yield
+
+
+def as_parameters(names):
+    """The scenarios' names for `parametrize`. `make test` has time for two, and `make test-slow` takes the others."""
+    quick = ("a save that prunes", "the drop-in with backups")
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @dataclass

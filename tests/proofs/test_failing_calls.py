@@ -14,7 +14,7 @@ from ckptkit.storage import Storage, files, local, remote, s3, system
 from tests import file_systems
 from tests.places import Place
 from tests.proofs import scenarios, trainer_scenarios
-from tests.proofs.scenarios import RUN, quietly
+from tests.proofs.scenarios import RUN, as_parameters, quietly
 from tests.support import marked, steps_of
 
 SCENARIOS = scenarios.SCENARIOS | trainer_scenarios.SCENARIOS
@@ -107,7 +107,7 @@ def check(scenario, place, acknowledged, *faults):
         raise AssertionError(f"after {faults}") from error
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", as_parameters(SCENARIOS))
 def test_a_fault_at_any_call(place, name, torture, tally):
     scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
     fresh, kinds = copies(place, scenario), list(itertools.product(ERRORS.values(), (False, True), (False, True)))
@@ -174,7 +174,7 @@ def test_a_fault_at_any_call_where_files_cannot_be_renamed(tmp_path, monkeypatch
     tally("storage calls failed", cases)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", as_parameters(SCENARIOS))
 def test_a_second_fault_during_the_recovery(tmp_path, name, torture, tally):
     """The first is persistent, so it leaves the most to recover from. Each gets one second fault, or every eighth."""
     scenario, chance, cases = SCENARIOS[name], random.Random(name), 0

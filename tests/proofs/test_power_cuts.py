@@ -13,7 +13,7 @@ from ckptkit.storage import local
 from tests.places import Place
 from tests.proofs import trainer_scenarios
 from tests.proofs.disk import Disk, Killed, Sync, write_tree
-from tests.proofs.scenarios import COMMANDS, RUN, SCENARIOS, Scenario, quietly, save, two_saves
+from tests.proofs.scenarios import COMMANDS, RUN, SCENARIOS, Scenario, as_parameters, quietly, save, two_saves
 from tests.support import ROOT, marked
 
 AFTER_A_KILL = "a new writer after one that was killed"
@@ -65,7 +65,7 @@ def check(scenario, files, acknowledged, root):
         shutil.rmtree(root)
 
 
-@pytest.mark.parametrize("name", [*ALL, AFTER_A_KILL])
+@pytest.mark.parametrize("name", as_parameters([*ALL, AFTER_A_KILL]))
 def test_a_cut_at_any_call(tmp_path, name, torture, tally):
     disk, scenario = record(name, tmp_path / "disk", with_trials=torture or name == "a first save")
     cuts = list(disk.cuts(random.Random(0), 512 if torture else 4))
