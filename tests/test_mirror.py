@@ -548,3 +548,13 @@ def upload_to_a_disk_of_ones_own(rank, run, far):
 
 def test_a_share_that_rank_0_cannot_see_is_copied_again(run, far):
     assert all(on_ranks(2, upload_to_a_disk_of_ones_own, run, far)) and ckptkit.verify(far).resume_from.step == 1
+
+
+@pytest.mark.parametrize("keeps", [(None, Best("loss", "min")), (Best("loss", "min"), None)])
+def test_a_mirror_that_keeps_everything_and_the_best_keeps_a_best_whose_step_is_saved_again(run, far, keeps):
+    for keep, saves in zip([*keeps, Last(1)], [[(2, 1.0)], [(3, 6.0)], [(2, 9.0), (3, 8.0)]], strict=True):
+        with CheckpointManager(run, keep=keep, mirror=far) as manager:
+            manager.restore(state := marked(0), 2 if keep == Last(1) else None)
+            for step, loss in saves:
+                manager.save(step, state, metrics={"loss": loss})
+    assert sorted(each.metrics["loss"] for each in CheckpointManager(far).checkpoints()) == [1.0, 8.0, 9.0]

@@ -15,7 +15,7 @@ from ckptkit.run.names import Slot
 from ckptkit.run.notes import JobRecord, MirrorRecord, RunNotes, read_notes, write_notes
 from ckptkit.run.order import Listing
 from ckptkit.run.records import Committed, Record, Status, is_usable
-from ckptkit.run.rules import DEFAULT_RULE, Rules
+from ckptkit.run.rules import DEFAULT_RULE, Rules, union
 from ckptkit.storage.temporary import is_temporary
 from ckptkit.storage.thread_locks import ForkSafeLock
 
@@ -62,7 +62,7 @@ class Place:
         if self.given != ():
             return self.given
         recorded, gained = self.notes.keep, self._gains_from.explicit_rules if self._gains_from else ()
-        return None if recorded is None or gained is None else tuple(dict.fromkeys(recorded + gained))
+        return union(recorded, gained)
 
     @property
     def rules(self) -> Rules:

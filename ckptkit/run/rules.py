@@ -89,6 +89,17 @@ def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:
     return rules
 
 
+def union(first: Rules, second: Rules) -> Rules:
+    """The rules that keep all that either keeps.
+
+    None gives up the first save of a step that is saved again, even the best. So beside a Best rule it is Every(1).
+    """
+    if first is not None and second is not None:
+        return tuple(dict.fromkeys(first + second))
+    best = [rule for rule in first or second or () if isinstance(rule, Best)]
+    return (Every(1), *best) if best else None
+
+
 def best_of(checkpoints: Mapping[Key, Checkpoint], rule: Best, abandoned: Container[Key] = ()) -> list[Key]:
     """The winners' keys, best first and the `abandoned` last.
 

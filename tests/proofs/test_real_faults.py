@@ -67,7 +67,9 @@ def test_sigkill_loses_no_acknowledged_save(place, method, torture, tally):
         assert method == "drop-in" or place.verify().ok
     place.manager(keep=Last(1)).save(10**6, {})
     place.save(1, "model.pt", backups=1)
-    assert place.steps() == ["step-01000000"] and not [name for name in place.fs.find(place.root) if ".tmp" in name]
+    # On a store, each save of a step whose folder a killed save holds has opened another round.
+    assert [name[: None if place.is_local else 13] for name in place.steps()] == ["step-01000000"]
+    assert not [name for name in place.fs.find(place.root) if ".tmp" in name]
     tally("processes killed", kills)
 
 
