@@ -558,3 +558,24 @@ def test_a_mirror_that_keeps_everything_and_the_best_keeps_a_best_whose_step_is_
             for step, loss in saves:
                 manager.save(step, state, metrics={"loss": loss})
     assert sorted(each.metrics["loss"] for each in CheckpointManager(far).checkpoints()) == [1.0, 8.0, 9.0]
+
+
+@pytest.mark.parametrize("look", ["look_at", "read_all"])
+def test_a_pin_that_comes_during_another_threads_look_reaches_the_mirror(run, far, monkeypatch, look):
+    with CheckpointManager(run, mirror=far) as manager:
+        manager.save(1, marked(1))
+        manager._saver.copies.await_copies()
+        home = manager._places.home
+        (slot,), name = home.inventory.records, "inspect" if look == "look_at" else "records"
+        real = getattr(type(home.run), name)
+
+        def overtaken(*arguments):
+            monkeypatch.undo()
+            stale = real(*arguments)
+            command("pin", run, "--step=1")
+            home.inventory.look_at(slot)
+            return stale
+
+        monkeypatch.setattr(type(home.run), name, overtaken)
+        home.inventory.look_at(slot) if look == "look_at" else home.inventory.read_all()
+    assert [each.pinned for each in CheckpointManager(far).checkpoints()] == [True]

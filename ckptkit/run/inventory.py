@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import count
 
 from ckptkit.run import names
 from ckptkit.run.directory import Run
@@ -22,11 +23,11 @@ class Index:
         self.pinned: set[str] = set()
         for record in records.values():
             if isinstance(record, Committed):
-                key, count = record.id, len(record.files) if is_usable(record) else 0
-                if key not in self.by_id or count > self.file_counts.get(key, 0):
+                key, files = record.id, len(record.files) if is_usable(record) else 0
+                if key not in self.by_id or files > self.file_counts.get(key, 0):
                     self.by_id[key] = record
-                    if count:
-                        self.file_counts[key] = count
+                    if files:
+                        self.file_counts[key] = files
                 if names.PINNED_NOTE in record.entries:
                     self.pinned.add(key)
 
@@ -51,6 +52,9 @@ class Inventory:
         self._unsettled: set[Slot] = set()
         self._is_damaged: dict[str, bool] = {}
         """By id, what a full read has found."""
+        self._looks = count()
+        self._latest_look: dict[Slot, int] = {}
+        """By folder, the number of the latest look at it. A slow thread's earlier look must not undo a later one."""
         self._changing = ForkSafeLock()
 
     @property
@@ -61,26 +65,29 @@ class Inventory:
 
     def read_all(self) -> None:
         """Look at every folder afresh."""
-        found = self._run.records()
-        self._remember(found, gone={*self.records, *self.leftovers} - found.keys())
+        look, found = next(self._looks), self._run.records()
+        self._remember(found, {*self.records, *self.leftovers} - found.keys(), look)
 
     def refresh(self) -> None:
         """List the directory, and look at the folders that have come, or that may have changed."""
-        listing, settled = set(self._run.listing()), self._settled
+        look, listing, settled = next(self._looks), set(self._run.listing()), self._settled
         unsettled = {name: names.parse_slot(name) for name in listing - settled}
         found = self._run.inspect_all(sorted(filter(None, unsettled.values())))
         missing = filter(None, map(names.parse_slot, settled - listing))
-        self._remember(found, gone={*missing, *self._unsettled} - found.keys())
+        self._remember(found, {*missing, *self._unsettled} - found.keys(), look)
         aside = [each.manifest.left_out for each in self.leftovers.values() if isinstance(each, Committed)]
         spared = {each.copy for each in aside if each is not None}
         self.other_names = [name for name, slot in unsettled.items() if slot is None and name not in spared]
 
     def look_at(self, slot: Slot) -> Record:
-        record = self._run.inspect(slot)
+        look, record = next(self._looks), self._run.inspect(slot)
         if not (record.entries or record.error):
-            self.forget(slot)
+            self._remember({}, [slot], look)
         elif record.error or record != self.records.get(slot):  # whatever was derived from the records stays valid
-            self._remember({slot: record})
+            self._remember({slot: record}, look=look)
+        else:
+            with self._changing:
+                self._is_latest(slot, look)  # a look counts even if it has found no change
         return self.records.get(slot, record)
 
     def unreadable(self) -> list[Slot]:
@@ -104,10 +111,18 @@ class Inventory:
         if not is_damaged:  # a note that comes later counts
             del self._is_damaged[record.id]
 
-    def _remember(self, found: Mapping[Slot, Record], gone: Collection[Slot] = ()) -> None:
+    def _is_latest(self, slot: Slot, look: int) -> bool:
+        """Note a look at a folder, and return whether none that began later has ended."""
+        self._latest_look[slot] = max(look, self._latest_look.get(slot, look))
+        return self._latest_look[slot] == look
+
+    def _remember(self, found: Mapping[Slot, Record], gone: Collection[Slot] = (), look: int | None = None) -> None:
         if not (found or gone):
             return
         with self._changing:
+            if look is not None:
+                found = {slot: each for slot, each in found.items() if self._is_latest(slot, look)}
+                gone = [slot for slot in gone if self._is_latest(slot, look)]
             records, leftovers = dict(self.records), dict(self.leftovers)
             settled, unsettled = set(self._settled), self._unsettled - {*found, *gone}
             for slot in (*found, *gone):
