@@ -579,3 +579,19 @@ def test_a_pin_that_comes_during_another_threads_look_reaches_the_mirror(run, fa
         monkeypatch.setattr(type(home.run), name, overtaken)
         home.inventory.look_at(slot) if look == "look_at" else home.inventory.read_all()
     assert [each.pinned for each in CheckpointManager(far).checkpoints()] == [True]
+
+
+def test_a_copy_that_is_thinned_again_while_it_is_completed_is_not_left_damaged(run, far, monkeypatch):
+    saved(run, None, [1])
+    assert command("copy", run, far, "--weights-only")[0] == 0
+    rename, removed = os.replace, []
+
+    def rename_and_lose_the_first(source, target):
+        rename(source, target)
+        if Path(target).name.startswith("state.") and not removed:
+            removed.append(os.remove(target))
+
+    monkeypatch.setattr("ckptkit.storage.system.replace", rename_and_lose_the_first)
+    saved(run, far, [], keep=None)
+    (item,) = ckptkit.verify(far).items
+    assert removed and (item.status, item.can_resume) == ("ok", True)

@@ -243,13 +243,18 @@ def _remove_directory(storage: Storage, path: str) -> None:
 
 def thin(storage: Storage, record: Committed) -> None:
     """Remove all of a checkpoint but its weights. It is safe to repeat."""
+    note = storage.join(record.path, names.THINNED_NOTE)
     with suppress(FileExistsError):
-        storage.create_exclusive(storage.join(record.path, names.THINNED_NOTE), b"")
+        storage.create_exclusive(note, b"")
     # Missing state files without the note would look like damage.
     storage.sync_dir(record.path)
     files = record.manifest.files_of("state")
     ours = [file.name for file in files if names.is_content(file.name) or file.entry is not None]
     subfolders.remove(storage, record.path, ours)
+    listing = storage.names(record.path)
+    if names.MANIFEST in listing and names.THINNED_NOTE not in listing:  # a copy that was completing it took the note
+        with suppress(FileExistsError):
+            storage.create_exclusive(note, b"")
 
 
 def drop_stale_marker(storage: Storage, path: str) -> None:

@@ -144,14 +144,27 @@ def _mend(damaged: Record, source: Committed, meter: Meter, copy: CopyFiles) -> 
 
 
 def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyFiles) -> int:
-    """Give a weights-only copy the rest of its files. Until its note goes, they count for nothing."""
+    """Give a weights-only copy the rest of its files. Until its note goes, they count for nothing.
+
+    Another job may take them for the remains of a thinning. It removes them and then makes sure of the note, and this
+    removes the note and then makes sure of them. So at least one of the two sees the other.
+    """
     storage, files = thinned.storage, source.manifest.files_of("state")
+
+    def require_files() -> None:
+        entries = storage.entries(thinned.path) | subfolders.entries_of(storage, thinned.path, files)
+        if any(file.name not in entries for file in files):
+            commit.thin(storage, thinned)
+            raise VanishedError(f"{thinned.path} was thinned while it was being completed")
+
     meter.expect(sum(file.size for file in files))
     with subfolders.writing(storage, thinned.path, [file.name for file in files]):
         copy(source, files, storage, thinned.path, meter)
     # Without the note, files that a power cut took would look like damage.
     storage.sync_dir(thinned.path)
+    require_files()
     storage.remove(storage.join(thinned.path, names.THINNED_NOTE))
+    require_files()
     # The copy is reported next, so the note must not come back.
     storage.sync_dir(thinned.path)
     return sum(file.size for file in files)
