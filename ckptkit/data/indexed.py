@@ -9,11 +9,12 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 
-from ckptkit.data.tickets import Position, draw_seed, rank_and_size, ticket_loader
+from ckptkit.data.tickets import Position, draw_seed, ticket_loader
 from ckptkit.errors import StateMismatchError, warn
 from ckptkit.state import rng
 from ckptkit.state.framework_loaders import Framework
 from ckptkit.state.libraries import is_instance
+from ckptkit.state.parallelism import rank_and_size
 
 _BATCHES_PER_DRAW = 256  # the order of a sampler that draws as it goes depends on this
 

@@ -11,10 +11,11 @@ import torch
 
 from ckptkit.data import parts
 from ckptkit.data.lane import CATCH_UP, MAKE, PASS, Bookmark, Ended, Lane, Made, Start
-from ckptkit.data.tickets import Position, draw_seed, rank_and_size, ticket_loader
+from ckptkit.data.tickets import Position, draw_seed, ticket_loader
 from ckptkit.errors import StateMismatchError, logger, warn
 from ckptkit.state import loaders, rng
 from ckptkit.state.framework_loaders import Framework
+from ckptkit.state.parallelism import rank_and_size
 from ckptkit.storage.progress import Meter
 
 _PICKLED = ("mark", "carried")

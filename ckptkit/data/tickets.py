@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ckptkit.job import workers
@@ -21,11 +20,6 @@ class Position(NamedTuple):
     @classmethod
     def saved_in(cls, state: Mapping[str, Any]) -> "Position":
         return cls(*(state[name] for name in cls._fields))
-
-
-def rank_and_size() -> tuple[int, int]:
-    """This process's rank, and the job's number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

@@ -50,7 +50,7 @@ def await_files(call: Collective, run: Run, directory: str, files: Collection[Fi
     """Wait until a disk's owner can see its ranks' files, since it commits only what it can see."""
 
     def lacking() -> list[str]:
-        entries = run.storage.entries(directory) | subfolders.entries_of(run.storage, directory, files)
+        entries = subfolders.listing_for(run.storage, directory, files)
         return [file.name for file in files if entries.get(file.name, Entry(None)).size != file.size]
 
     if call.size > 1 and not eventually(call, lambda: not lacking()):

@@ -152,7 +152,7 @@ def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyF
     storage, files = thinned.storage, source.manifest.files_of("state")
 
     def require_files() -> None:
-        entries = storage.entries(thinned.path) | subfolders.entries_of(storage, thinned.path, files)
+        entries = subfolders.listing_for(storage, thinned.path, files)
         if any(file.name not in entries for file in files):
             commit.thin(storage, thinned)
             raise VanishedError(f"{thinned.path} was thinned while it was being completed")

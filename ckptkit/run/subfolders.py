@@ -75,6 +75,11 @@ def entries_of(storage: Storage, directory: str, files: Iterable[FileRecord]) ->
     return found
 
 
+def listing_for(storage: Storage, directory: str, files: Iterable[FileRecord]) -> dict[str, Entry]:
+    """A checkpoint's own listing, with those of the subfolders in which these files should lie."""
+    return storage.entries(directory) | entries_of(storage, directory, files)
+
+
 def folders(storage: Storage, directory: str, paths: Iterable[str]) -> list[str]:
     """Every subfolder on the way to the files, outermost first."""
     relative = {tuple(path.split("/")[:end]) for path in paths for end in range(1, path.count("/") + 1)}

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptkit.state import gradients, torch_private
 from ckptkit.state.modules import modules_in
+from ckptkit.state.parallelism import rank_and_size
 from ckptkit.state.plan import Plan, Stage
 from ckptkit.state.walk import leaves
 
@@ -35,7 +36,7 @@ _observed: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictiona
 
 def to_record(state: Mapping[str, Any]) -> dict[str, Any]:
     """What each DDP around the state's modules has learnt, by the name of its first module with parameters."""
-    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+    if rank_and_size()[1] == 1:
         return {}
     modules = list(modules_in(leaves(state, tensors=False)))
     return {

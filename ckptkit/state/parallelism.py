@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,6 +15,11 @@ from ckptkit.state.libraries import is_instance
 from ckptkit.state.walk import Path, PerRank, leaves, show
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+
+
+def rank_and_size() -> tuple[int, int]:
+    """This process's rank, and the job's number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def is_possible() -> bool:

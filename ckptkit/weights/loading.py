@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, cast
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from ckptkit.errors import StateMismatchError, warn
 from ckptkit.readers import opening
@@ -15,6 +15,7 @@ from ckptkit.readers.scope import Scope
 from ckptkit.readers.tools.interface import Format, Wanted
 from ckptkit.run.pruned import explaining_loss, present_path
 from ckptkit.run.records import Checkpoint
+from ckptkit.state.parallelism import rank_and_size
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
 from ckptkit.weights.reading import read_weights
 from ckptkit.weights.warm_start import Loaded, WarmStart
@@ -56,7 +57,7 @@ def _load(storage: Storage, path: str, request: WarmStart) -> tuple[str, Loaded]
     """Load the weights. The path that comes with them gives the same weights again, though a run goes on."""
 
     def read(found: Format) -> tuple[str, Loaded]:
-        saved = found.open_weights(selection.wanted.key, *_rank_and_world_size())
+        saved = found.open_weights(selection.wanted.key, *rank_and_size())
         loaded = read_weights(saved, request, session.opened)
         loaded.warnings[:0] = saved.warnings
         return saved.checkpoint.path if saved.checkpoint else path, loaded
@@ -69,11 +70,6 @@ def _load(storage: Storage, path: str, request: WarmStart) -> tuple[str, Loaded]
         chosen, loaded = selection.read(read, or_backup=True)
         loaded.apply()
     return chosen, loaded
-
-
-def _rank_and_world_size() -> tuple[int, int]:
-    has_ranks = distributed.is_available() and distributed.is_initialized()
-    return (distributed.get_rank(), distributed.get_world_size()) if has_ranks else (0, 1)
 
 
 class _ReadOnUse(UserDict[str, Tensor]):
