@@ -17,6 +17,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import ckptkit
+from ckptkit.storage.s3 import S3Storage
 from tests import mounts, poison, s3_server  # noqa: F401
 from tests.places import Place
 from tests.proxy import FaultyProxy
@@ -122,6 +123,18 @@ def bucket(minio):
     place = Place(f"s3://{uuid.uuid4().hex}", s3_server.options(minio))
     place.fs.mkdir(place.root)
     return place
+
+
+@pytest.fixture
+def one_s3_client(monkeypatch):
+    """For tests that make thousands of managers on one bucket. Making a client for each would take half of the time."""
+    connect, drivers = S3Storage._connect, {}
+
+    def connect_once(storage):
+        key = os.getpid(), repr(storage._options)
+        return drivers[key] if key in drivers else drivers.setdefault(key, connect(storage))
+
+    monkeypatch.setattr(S3Storage, "_connect", connect_once)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def damaged_versions(data, chance, count):
 
 
 @pytest.mark.parametrize("kind", ["one-process", "sharded", "weights-only"])
-def test_each_file_of_a_checkpoint(place, kind, torture, tally):
+def test_each_file_of_a_checkpoint(place, kind, one_s3_client, torture, tally):
     chance, files, cases = random.Random(kind), Place(str(DIRECTORY)).files(f"format-1/{kind}"), 0
     place.manager().save(1, marked(1))
     place.fill("run", files)

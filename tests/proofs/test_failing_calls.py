@@ -108,7 +108,7 @@ def check(scenario, place, acknowledged, *faults):
 
 
 @pytest.mark.parametrize("name", as_parameters(SCENARIOS))
-def test_a_fault_at_any_call(place, name, torture, tally):
+def test_a_fault_at_any_call(place, name, one_s3_client, torture, tally):
     scenario, chance, cases = SCENARIOS[name], random.Random(name), 0
     fresh, kinds = copies(place, scenario), list(itertools.product(ERRORS.values(), (False, True), (False, True)))
 
