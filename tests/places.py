@@ -32,11 +32,10 @@ class Place:
         return ckptkit.load(self / name, storage_options=self.options, **options)
 
     def names(self, directory="run"):
-        """Of every file below it."""
+        """Of every file below it, but for a run's own records."""
         start = len(self.fs._strip_protocol(self / directory)) + 1
-        return sorted(
-            path[start:] for path in self.fs.find(self / directory) if not path.endswith(("/.lock", "/.run.json"))
-        )
+        found = (path for path in self.fs.find(self / directory) if "/.reserved/" not in path)
+        return sorted(path[start:] for path in found if not path.endswith(("/.lock", "/.run.json")))
 
     def steps(self, directory="run"):
         return sorted({name.partition("/")[0] for name in self.names(directory)})

@@ -25,8 +25,9 @@ import torch.distributed as dist
 import ckptkit
 from ckptkit import Best, CheckpointManager, CheckpointWarning, DirectoryInUseError, Every, Last, Mirror, Trainable
 from ckptkit.ranks import copy_team
-from ckptkit.run import copier, selection
+from ckptkit.run import commit, copier, selection
 from ckptkit.run.checked import CheckedFile
+from ckptkit.run.records import inspect
 from ckptkit.storage.local import LocalStorage
 from tests import s3_server
 from tests.fixtures import DIRECTORY
@@ -595,3 +596,24 @@ def test_a_copy_that_is_thinned_again_while_it_is_completed_is_not_left_damaged(
     saved(run, far, [], keep=None)
     (item,) = ckptkit.verify(far).items
     assert removed and (item.status, item.can_resume) == ("ok", True)
+
+
+@pytest.mark.parametrize("first_to_look", ["the copy", "the thinning"])
+def test_a_thinning_and_a_completion_that_cross_leave_no_damage(run, far, monkeypatch, first_to_look):
+    saved(run, None, [1])
+    assert command("copy", run, far, *(["--weights-only"] if first_to_look == "the copy" else []))[0] == 0
+    (folder,), remove, crossed = far.glob("step-*"), LocalStorage.remove, []
+    ours, theirs = (".thinned", "state.json") if first_to_look == "the copy" else ("state.json", ".thinned")
+
+    def remove_both(storage, path):
+        remove(storage, path)
+        if path == str(folder / ours) and not crossed:
+            crossed.append((folder / theirs).unlink())
+
+    monkeypatch.setattr(LocalStorage, "remove", remove_both)
+    if first_to_look == "the copy":
+        assert command("copy", run, far)[0] == 0  # at its second try
+    else:
+        commit.thin(storage := LocalStorage(), inspect(storage, str(folder)))
+    (item,) = ckptkit.verify(far).items
+    assert crossed and (item.status, item.can_resume) == ("ok", first_to_look == "the copy")

@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ckptkit.errors import DirectoryInUseError, warn
-from ckptkit.run import names, subfolders, trainer_names
+from ckptkit.run import names, reservations, subfolders, trainer_names
 from ckptkit.run.formats import manifest
 from ckptkit.run.formats.manifest import Manifest
 from ckptkit.run.records import Committed
 from ckptkit.storage import Entry, Storage
-from ckptkit.storage.base import read_bytes
 from ckptkit.storage.temporary import is_temporary
+
+
+class NameTakenError(DirectoryInUseError):
+    """The folder that a copy was to go into is another writer's, and has been left as it was."""
 
 
 class Claim:
@@ -37,11 +40,13 @@ class Claim:
 
     def take(self) -> None:
         """Claim the directory, and raise if it cannot hold a checkpoint. This may move a save to a later round."""
-        while not self._create_marker():
+        while not (self._create_marker() and self._keep_name()):
             run, slot = names.split_slot(self._storage, self.path)
             # Where nothing may be removed, an unfinished save holds its directory for good.
             if self._is_alone and self._storage.can_remove(self.path):
                 raise DirectoryInUseError(f"another process is writing {self.path}")
+            if slot is not None and self._is_shared:
+                raise NameTakenError(f"{self.path} is another writer's")
             if slot is not None:
                 self.path = names.slot_path(self._storage, run, slot.alternative)
             elif not (self._storage.can_remove(self.path) and evict(self._storage, self.path)):
@@ -121,12 +126,16 @@ class Claim:
             return self._has_joined
         return True
 
+    def _keep_name(self) -> bool:
+        """With the marker in place: give the folder up again if its name is reserved for another writer."""
+        if self._is_alone or reservations.allows(self._storage, self.path, self._token):
+            return True
+        _remove_marker(self._storage, self.path)
+        self._storage.remove_dir(self.path)
+        return False
+
     def _read_marker(self) -> bytes | None:
-        try:
-            with self._storage.open(self._marker) as reader:
-                return read_bytes(reader, 0, len(self._token) + 1)
-        except FileNotFoundError:
-            return None
+        return reservations.read_token(self._storage, self._marker)
 
 
 def withdraw(storage: Storage, path: str, written: Collection[str] = ()) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ckptkit.errors import DamageError, warn
-from ckptkit.run import added_metrics, commit, names, pins, repair, shared_copy, subfolders
+from ckptkit.run import added_metrics, commit, names, pins, repair, reservations, shared_copy, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.directory import Run
 from ckptkit.run.formats import tool_paths
@@ -69,14 +69,18 @@ def copy_checkpoint(
     if tool_paths.TRAINER in source.manifest.tool_entries:
         slot = Slot(0, slot.step, Naming.TRAINER)
     slot = (present and present.slot) or slot
-    # Another line of the run may have taken the name.
-    while is_closed(there := run.inspect(slot)) or (
-        there.has_place and not repair.may_be_copy_of(there, source, meter)
-    ):
-        slot = slot.alternative
     is_thinned = source.can_be_thinned and (weights_only or names.THINNED_NOTE in source.entries)
-    path, copied = read_record(source, lambda _: _copy(source, there, meter, is_thinned, pins_follow, copy))
-    return names.split_slot(run.storage, path)[1] or slot, size + copied
+
+    def copy_into(there: Record) -> tuple[str, int]:
+        return read_record(source, lambda _: _copy(source, there, meter, is_thinned, pins_follow, copy))
+
+    while True:  # another line of the run may have taken the name
+        there = run.inspect(slot)
+        if not is_closed(there) and (not there.has_place or repair.may_be_copy_of(there, source, meter)):
+            with suppress(commit.NameTakenError):
+                path, copied = copy_into(there)
+                return names.split_slot(run.storage, path)[1] or slot, size + copied
+        slot = slot.alternative
 
 
 def copy_shared(frozen: Record, run: Run, meter: Meter, copy: CopyFiles = copy_files) -> int:
@@ -112,6 +116,8 @@ def _copy(
     if names.PINNED_NOTE in source.entries:
         notes[names.PINNED_NOTE] = pins.contents(following=pins_follow)
     data = unchanged_manifest(source)
+    if names.MARKER in there.entries:  # of two who copy it, either may still be writing when the other has finished
+        reservations.reserve(storage, there.path)
     claim = commit.Claim(storage, there.path, is_alone=False, copy_of=source.manifest.checksum)
     meter.expect(sum(file.size for file in files))
     try:
@@ -128,6 +134,8 @@ def _copy(
             with suppress(FileExistsError):
                 storage.create_exclusive(storage.join(claim.path, name), contents)
         claim.commit(data)
+    except commit.NameTakenError:
+        raise
     except BaseException:
         claim.abandon()
         raise

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptkit.errors import warn
-from ckptkit.run import commit, names
+from ckptkit.run import commit, names, reservations
 from ckptkit.run.directory import Run
 from ckptkit.run.followers import Followers
 from ckptkit.run.formats.lineage import History, Lineage
@@ -89,6 +89,7 @@ class Place:
         """Get a place that has just been looked at ready for a new step folder."""
         storage, path = self.run.storage, self.run.path
         if self.notes.has_committed and not (self.inventory.records or self.inventory.leftovers):
+            reservations.clear(storage, path)
             self._write_notes(RunNotes(self.notes.keep))
             # A folder that survived a power cut beside the old notes would look like a run that lost its checkpoints.
             storage.sync_dir(path)
@@ -207,6 +208,7 @@ def _tidy(record: Record, is_alone: bool) -> None:
         if is_alone:
             commit.sweep(storage, path)
         elif storage.can_remove(path):
+            reservations.reserve(storage, path)
             commit.abort_uploads(storage, path)
             commit.evict(storage, path)
     elif isinstance(record, Committed) and record.status is Status.COMMITTED:

@@ -24,6 +24,7 @@ _NOT_FOR_THE_HUB = (
     f".{names.RUN_NOTES}*",
     f"{names.PROBE_PREFIX}*",
     f"{names.FOLLOWERS}/*",
+    f"{names.RESERVED}/*",
 )
 """A push uploads `output_dir`, and these name machines and buckets, or are still being written."""
 

@@ -1,0 +1,107 @@
+"""A writer that has stalled, and goes on after others have taken it for dead."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from ckptkit import DirectoryInUseError, Last
+from ckptkit.run import commit
+from ckptkit.run.copying import copy_checkpoint
+from ckptkit.run.directory import Run
+from ckptkit.run.place import Place as RunPlace
+from ckptkit.run.records import inspect
+from ckptkit.storage.progress import Meter
+from tests.support import marked, overwritten
+
+REVOKED = DirectoryInUseError, FileNotFoundError
+FILES = ["model.safetensors", "state.json", "manifest.json"]
+
+
+@pytest.fixture(autouse=True)
+def two_lines(place):
+    """The machines a and b have each gone on from step 1, to steps 2 and 3. A mark is ten or twenty times the step."""
+    place.manager("first").save(1, marked(1))
+    for machine, factor in (("a", 10), ("b", 20)):
+        place.fill(machine, place.files("first"))
+        with place.manager(machine, keep=None) as manager:
+            manager.restore(state := marked(0))
+            for step in (2, 3):
+                manager.save(step, overwritten(state, marked(factor * step)), metrics={"mark": factor * step})
+
+
+def copy(place, machine, step):
+    """What a mirror's thread does with one checkpoint."""
+    mirror = RunPlace(Run(place.storage, place / "mirror"))
+    source = inspect(place.storage, place / f"{machine}/step-{step:08d}")
+    slot, _ = copy_checkpoint(source, mirror.run, Meter())
+    mirror.refresh()
+    mirror.tidy(below=slot)
+
+
+def marks_in_mirror(place):
+    """Of the checkpoints there, which must all be intact."""
+    items = place.verify("mirror").items
+    assert all(item.status in ("ok", "incomplete") for item in items), items
+    return sorted(item.checkpoint.metrics["mark"] for item in items if item.status == "ok")
+
+
+@contextmanager
+def before_writing(place, name, meanwhile):
+    kind, waiting = type(place.storage), [meanwhile]
+    create = kind.create
+
+    def stall(storage, path, *arguments):
+        if path.endswith(name) and waiting:
+            waiting.pop()()
+        return create(storage, path, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "create", stall)
+        yield
+    assert not waiting
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_copy_that_was_swept_harms_no_other_lines_copy_of_its_step(place, name):
+    def sweep_and_copy():
+        copy(place, "b", 3), copy(place, "b", 2)
+
+    with before_writing(place, name, sweep_and_copy), pytest.raises(REVOKED):
+        copy(place, "a", 2)
+    assert marks_in_mirror(place) == [40, 60]
+    copy(place, "a", 2)
+    assert marks_in_mirror(place) == [20, 40, 60]
+    assert place.verify("mirror/step-00000002").items[0].checkpoint.metrics["mark"] == 20
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_copy_that_another_has_finished_and_pruned_harms_none_either(place, name):
+    def finish_prune_and_copy():
+        copy(place, "a", 2), copy(place, "b", 3)
+        commit.delete(place.storage, place / "mirror/step-00000002")
+        copy(place, "b", 2)
+
+    with before_writing(place, name, finish_prune_and_copy), pytest.raises(REVOKED):
+        copy(place, "a", 2)
+    assert marks_in_mirror(place) == [40, 60]
+
+
+def test_a_copy_passes_over_an_unfinished_folder_and_a_finished_one(place):
+    files = place.files("a/step-00000002")
+    place.write("mirror/step-00000002/.incomplete", b"token")
+    place.fill("mirror/step-00000002-r1", files)
+    copy(place, "b", 2)
+    assert marks_in_mirror(place) == [20, 40]
+
+
+def test_a_fresh_start_frees_the_names(place):
+    def job(*steps):
+        with place.manager("run", keep=Last(1)) as manager:
+            manager.restore(marked(0))
+            return [manager.save(step, marked(step)).path for step in steps]
+
+    job(1)
+    place.write("run/.reserved/step-00000002", b"token")
+    place.fs.rm(place / "run/step-00000001", recursive=True)
+    assert job(2) == [place / "run/step-00000002"]
+    assert not place.fs.exists(place / "run/.reserved/step-00000002")
