@@ -299,7 +299,7 @@ def is_still_met(rule, old, new):
 
 @pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize("kind", ["disk", pytest.param("s3", marks=pytest.mark.s3)])
-def test_the_promises_hold_after_every_operation(kind, half, make_place, monkeypatch, torture, tally):
+def test_the_promises_hold_after_every_operation(kind, half, make_place, one_s3_client, monkeypatch, torture, tally):
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # nothing here cuts the power
     root, operations = make_place(kind), 25
     histories = {"disk": 100, "s3": 12}[kind] if torture else {"disk": 3, "s3": 1}[kind]
