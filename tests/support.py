@@ -121,7 +121,7 @@ def overwritten(state, new):
 
 
 def step_dirs(directory):
-    return sorted(name for name in os.listdir(directory) if name not in (".lock", ".run.json"))
+    return sorted(name for name in os.listdir(directory) if name not in (".lock", ".run.json", ".reserved"))
 
 
 def steps_of(manager):
