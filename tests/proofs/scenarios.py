@@ -80,7 +80,9 @@ class Scenario:
 
     def _check_no_litter(self, place, run=RUN):
         # A damaged one may be rotated out, if the fault took the note that says so.
-        assert [name[:13] for name in place.steps(run) if name not in self.damaged] == ["step-00000009"]
+        left = [name for name in place.steps(run) if name not in self.damaged]
+        # A trial's file that a cut has left in the run's own directory can't be told from a live process's.
+        assert [name[:13] for name in left if not name.startswith(".trial.")] == ["step-00000009"]
 
 
 class DropIn(Scenario):
