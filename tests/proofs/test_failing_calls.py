@@ -7,6 +7,7 @@ import math
 import os
 import random
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -163,10 +164,16 @@ def test_a_fault_at_any_call_where_files_cannot_be_renamed(tmp_path, monkeypatch
     chance, cases = random.Random(0), 0
     for name in [name for name in SCENARIOS if "drop-in" not in name] if torture else ["a save that prunes"]:
         scenario = SCENARIOS[name]
+        if name in trainer_scenarios.SCENARIOS:  # such a file system is a FUSE mount, where folders are never moved
+            monkeypatch.setattr(local.LocalStorage, "locks_reach_everyone", lambda storage, directory: False)
         numbers = itertools.count(0, 1 if torture else 3)
         for number, copy in zip(numbers, copies(Place(str(tmp_path / name)), scenario), strict=False):
             fault = Fault(number, chance.choice(list(ERRORS.values())), chance.random() < 0.5, chance.random() < 0.5)
-            check(scenario, copy, fault.strike(copy, scenario.action, scenario.acknowledged_before), fault)
+            acknowledged = fault.strike(copy, scenario.action, scenario.acknowledged_before)
+            for folder in Path(copy / RUN).glob("checkpoint-*"):
+                if not any(folder.iterdir()):  # on a mounted bucket, a directory vanishes with its last file
+                    folder.rmdir()
+            check(scenario, copy, acknowledged, fault)
             if not fault.failed:
                 break
             cases += 1

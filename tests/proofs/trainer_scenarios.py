@@ -10,6 +10,7 @@ from ckptkit.run import commit, position
 from ckptkit.run.directory import Run
 from ckptkit.run.formats.tool_paths import TRAINER
 from ckptkit.run.records import Status
+from ckptkit.run.trainer_names import can_move_folders
 from tests.proofs.scenarios import RUN, Scenario, quietly, write_unsynced
 from tests.support import command
 
@@ -59,7 +60,7 @@ class UnderTrainersNames(Scenario):
     is_long = True
 
     def check(self, place, acknowledged):
-        if place.is_local:  # a store cannot rename a folder, and there the manifest decides
+        if can_move_folders(place.storage, place.root):  # elsewhere the manifest decides
             for name in shown(place):
                 version_in(place / f"{RUN}/{name}")
         super().check(place, acknowledged)
