@@ -1,7 +1,8 @@
 """Which ranks share a disk. The lowest rank of each disk is its owner: it locks, commits and prunes there."""
 
 from collections.abc import Sequence
-from functools import cached_property
+
+from ckptkit.storage.thread_locks import cached_property
 
 
 class Disks:

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 from zlib_ng import zlib_ng
 
 from ckptkit.errors import CheckpointError
 from ckptkit.ranks.messages import dump, parse
+from ckptkit.storage.thread_locks import cached_property
 
 # A request beyond 8 MiB breaks a TCPStore's client for good.
 _MAX_REQUEST = 4 << 20

@@ -3,7 +3,6 @@
 import errno
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any, TypeVar
 
 from ckptkit.errors import NoCheckpointError, abbreviate, warn
@@ -26,6 +25,7 @@ from ckptkit.run.formats import tree
 from ckptkit.run.order import Order
 from ckptkit.run.records import Committed, Record, inspect, is_usable
 from ckptkit.storage import Storage
+from ckptkit.storage.thread_locks import cached_property
 
 T = TypeVar("T")
 

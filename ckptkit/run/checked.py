@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache
 
 from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
 from ckptkit.run.formats import bounded_json, checksums, safetensors, tree
@@ -16,6 +16,7 @@ from ckptkit.storage import BLOCK_SIZE, Reader, Storage
 from ckptkit.storage.parallel import for_each
 from ckptkit.storage.progress import Meter
 from ckptkit.storage.system import aligned_buffer
+from ckptkit.storage.thread_locks import cached_property
 
 _SECTOR, _MOST_SPLICES = 512, 6
 

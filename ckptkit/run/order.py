@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
-from functools import cached_property
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
@@ -18,6 +17,7 @@ from ckptkit.run.names import Naming, Slot
 from ckptkit.run.notes import RunNotes, read_notes
 from ckptkit.run.records import Checkpoint, Committed, Record, Status, is_usable
 from ckptkit.run.rules import Best, best_of
+from ckptkit.storage.thread_locks import cached_property
 
 T = TypeVar("T")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from enum import Enum
-from functools import cached_property
 from typing import Literal
 
 from ckptkit.errors import abbreviate, logger, tell, warn
@@ -15,6 +14,7 @@ from ckptkit.run.records import Checkpoint, Committed, DanglingLinkError, Record
 from ckptkit.run.retention import Removal
 from ckptkit.run.rules import Best, best_of
 from ckptkit.storage.progress import Meter
+from ckptkit.storage.thread_locks import cached_property
 
 
 class Hold(Enum):

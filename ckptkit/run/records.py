@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum
-from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
 from ckptkit.errors import CheckpointError, DamageError, FormatError, NoCheckpointError, Problem
@@ -17,6 +16,7 @@ from ckptkit.run.names import Naming, Slot
 from ckptkit.run.parts import Part
 from ckptkit.storage import Entry, Storage
 from ckptkit.storage.base import read_bytes
+from ckptkit.storage.thread_locks import cached_property
 
 T = TypeVar("T")
 

@@ -4,7 +4,6 @@ import base64
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from ckptkit.state import instances, packing, restricted, rng, values
 from ckptkit.state.encode import COLLECTIONS, FACTORIES, MAPPINGS
 from ckptkit.state.instances import SavedInstance
 from ckptkit.state.walk import NAMESPACES, SCALARS, Path, SavedObject, holds_only_scalars, show
+from ckptkit.storage.thread_locks import cached_property
 
 MapLocation = Callable[[Any, str], Any] | torch.device | str | dict[str, str] | None
 

@@ -5,7 +5,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timezone
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from ckptkit.state.devices.sharded import is_dtensor, local_part
 from ckptkit.state.devices.transfers import INTEGERS_BY_SIZE
 from ckptkit.state.table import Spread, TensorTable
 from ckptkit.state.walk import NAMESPACES, SEQUENCES, Path, check_sharing, leaves, show
+from ckptkit.storage.thread_locks import cached_property
 
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}

@@ -1,7 +1,6 @@
 """The names by which optimizer state is matched to parameters, where torch goes by position."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from ckptkit.state.devices.memory import has_plain_storage
 from ckptkit.state.devices.sharded import is_dtensor
 from ckptkit.state.walk import leaves
 from ckptkit.state.wrappers import Unwrapped, without_wrapper_names
+from ckptkit.storage.thread_locks import cached_property
 
 
 class ParameterNames:

@@ -42,6 +42,8 @@ def check_driver(scheme: str) -> None:
         if package := _PACKAGES.get(scheme):
             raise ImportError(f"{scheme}:// URLs need the package {package}: pip install {package}") from error
         raise type(error)(f"there is no fsspec driver for {scheme}:// URLs ({error})") from None
+    # Its first call imports a module. On a save's thread that could leave the module locked in a forked child.
+    fsspec.core.url_to_fs(os.curdir)
 
 
 class RemoteStorage(Storage):

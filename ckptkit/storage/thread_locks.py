@@ -4,12 +4,13 @@ Ctrl-C can strike between any two calls of Python code, so only a `with` that en
 """
 
 import _thread
+import functools
 import os
 import sys
 import threading
 import time
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 _SECONDS_BETWEEN_LOOKS = 0.01
 
@@ -21,6 +22,18 @@ class ForkSafeLock(_RLock):  # type: ignore[misc]
 
     def __init__(self) -> None:
         _all_locks.add(self)
+
+
+if TYPE_CHECKING:  # which knows only the original as a property
+    from functools import cached_property as cached_property  # noqa: TID251
+else:
+
+    class cached_property(functools.cached_property):  # noqa: TID251
+        """A cached property that a forked child can read. Before Python 3.12 all objects share one lock for it."""
+
+        def __init__(self, compute: Any) -> None:
+            super().__init__(compute)
+            self.lock = ForkSafeLock()
 
 
 class SafeCondition(threading.Condition):

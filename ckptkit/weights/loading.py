@@ -2,7 +2,6 @@
 
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -17,6 +16,7 @@ from ckptkit.run.pruned import explaining_loss, present_path
 from ckptkit.run.records import Checkpoint
 from ckptkit.state.parallelism import rank_and_size
 from ckptkit.storage import PathLike, Storage, StorageOptions, locate
+from ckptkit.storage.thread_locks import cached_property
 from ckptkit.weights.reading import read_weights
 from ckptkit.weights.warm_start import Loaded, WarmStart
 

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from ckptkit.state.modules import about_module
 from ckptkit.state.plan import Plan
 from ckptkit.state.walk import Marker, is_stateful, without_proxy
 from ckptkit.state.wrappers import Unwrapped, without_average, without_wrapper_names
+from ckptkit.storage.thread_locks import cached_property
 from ckptkit.weights.peft_keys import has_adapter, live_keys_of_adapter
 
 T = TypeVar("T")

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from ckptkit.state.devices import fingerprints
 from ckptkit.state.devices.memory import DTYPE_NAMES, Request
 from ckptkit.state.table import TensorEntry
 from ckptkit.storage.progress import Meter
+from ckptkit.storage.thread_locks import cached_property
 
 
 class FrozenSource:

@@ -9,6 +9,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+# Not left to the first save's thread: a child that is forked in the middle of an import can never make that import.
+import filelock  # noqa: F401
+
 from ckptkit.errors import CheckpointError, logger
 from ckptkit.ranks import exit_hooks
 from ckptkit.run.records import Checkpoint

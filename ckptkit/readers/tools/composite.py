@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem, abbreviate
@@ -17,6 +16,7 @@ from ckptkit.readers.tools.listing import File, Folder
 from ckptkit.readers.tools.parts import Part
 from ckptkit.readers.tools.saved_weights import USUAL_KEYS
 from ckptkit.run.formats.bounded_json import LimitError
+from ckptkit.storage.thread_locks import cached_property
 
 TRAINING_STATE = re.compile(
     r"(.*/)?(rank\d+-of-\d+-)?(optim|optimizer|scheduler|lr_scheduler|scaler|sampler|rng|random_states"

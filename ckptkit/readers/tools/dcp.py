@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 from ckptkit.errors import DamageError, FormatError, Problem, UnsupportedStateError
@@ -20,6 +20,7 @@ from ckptkit.run.formats.bounded_json import LimitError
 from ckptkit.run.formats.shards import Box
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.streams import SliceReader
+from ckptkit.storage.thread_locks import cached_property
 
 _METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")

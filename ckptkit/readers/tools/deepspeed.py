@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from ckptkit.readers.tools.neighbours import Neighbours
 from ckptkit.readers.tools.parts import Part
 from ckptkit.readers.tools.plain_folder import PlainFolder
 from ckptkit.run.formats.bounded_json import is_count
+from ckptkit.storage.thread_locks import cached_property
 
 LATEST = "latest"
 DEFAULT_TAG = re.compile(r"global_step[0-9]+")

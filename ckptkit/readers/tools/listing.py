@@ -4,7 +4,6 @@ import errno
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckptkit.errors import FormatError
@@ -13,6 +12,7 @@ from ckptkit.readers.tools.open_files import OpenFiles
 from ckptkit.storage import Entry, Reader, Storage
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.progress import Meter
+from ckptkit.storage.thread_locks import cached_property
 
 _OPENING_SIZE = 4096
 _NEIGHBOURS = 3

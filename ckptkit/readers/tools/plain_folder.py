@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain, islice
 
 from ckptkit.errors import DamageError, FormatError, NoCheckpointError, Problem
@@ -16,6 +15,7 @@ from ckptkit.readers.tools.listing import Folder
 from ckptkit.readers.tools.neighbours import Neighbours
 from ckptkit.readers.tools.parts import Part
 from ckptkit.run import names as own_names
+from ckptkit.storage.thread_locks import cached_property
 
 _PIPELINE_INDEX = "model_index.json"
 _RESUME_FILE = re.compile(r".*(optim|scheduler).*\.(pt|pth|bin|pkl|ckpt)")

@@ -1,7 +1,7 @@
 """A safetensors file."""
 
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from ckptkit.readers.tools.interface import FileFormat
 from ckptkit.readers.tools.items import Item, ItemKind
@@ -12,6 +12,7 @@ from ckptkit.readers.tools.saved_weights import SavedWeights
 from ckptkit.run.formats import safetensors
 from ckptkit.run.formats.safetensors import Span
 from ckptkit.run.formats.tree import WEIGHTS_TREE_KEY, weights_tree
+from ckptkit.storage.thread_locks import cached_property
 
 _DTYPE_WORDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
 _IRREGULAR_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}

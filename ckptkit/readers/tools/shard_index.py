@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
@@ -15,6 +14,7 @@ from ckptkit.readers.tools.saved_weights import pick_weights
 from ckptkit.run.formats import bounded_json, weight_index
 from ckptkit.run.formats.bounded_json import LimitError
 from ckptkit.run.formats.seal import is_inside
+from ckptkit.storage.thread_locks import cached_property
 
 _MISSING_SHARD = "this shard is missing: copy or download it again"
 

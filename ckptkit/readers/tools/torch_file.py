@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from ckptkit.errors import FormatError
@@ -14,6 +13,7 @@ from ckptkit.readers.tools.lazy_tree import Tree
 from ckptkit.readers.tools.pickled_tree import TreeMaker
 from ckptkit.readers.tools.torch_pickle import PickledStorage, PickledTensor
 from ckptkit.storage import Reader
+from ckptkit.storage.thread_locks import cached_property
 
 _LIGHTNING_KEY = b"pytorch-lightning_version"
 

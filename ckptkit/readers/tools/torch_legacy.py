@@ -1,7 +1,6 @@
 """The format of torch.save before version 1.6: five pickles, and then each storage's length and bytes."""
 
 from contextlib import suppress
-from functools import cached_property
 
 from ckptkit.errors import FormatError
 from ckptkit.readers.tools import pickles, torch_pickle
@@ -14,6 +13,7 @@ from ckptkit.run.formats.bounded_json import LimitError
 from ckptkit.storage import BLOCK_SIZE, Reader
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.streams import SliceReader
+from ckptkit.storage.thread_locks import cached_property
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLED_MAGIC = (b"\x8a\x0a" + _MAGIC.to_bytes(10, "little"), b"L%d" % _MAGIC)

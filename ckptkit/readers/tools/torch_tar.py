@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from ckptkit.errors import FormatError
@@ -16,6 +15,7 @@ from ckptkit.run.formats.bounded_json import LimitError, is_count
 from ckptkit.storage import Reader
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.streams import SliceReader
+from ckptkit.storage.thread_locks import cached_property
 
 MAX_TENSORS = 1_000_000
 

@@ -4,7 +4,6 @@ import pickle
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 from ckptkit.errors import DamageError, FormatError, Problem, abbreviate
@@ -21,6 +20,7 @@ from ckptkit.run.formats.bounded_json import LimitError
 from ckptkit.storage import Reader
 from ckptkit.storage.base import read_bytes
 from ckptkit.storage.progress import Meter, size_text
+from ckptkit.storage.thread_locks import cached_property
 
 _PICKLE = "data.pkl"
 _NO_PICKLE = "the archive has no data.pkl: the save failed, or torch.save did not write it"

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -19,6 +18,7 @@ from ckptkit.readers.tools.neighbours import Neighbours
 from ckptkit.readers.tools.parts import ADAPTER_CONFIG
 from ckptkit.run.formats.bounded_json import LimitError, is_count
 from ckptkit.run.rules import Best
+from ckptkit.storage.thread_locks import cached_property
 
 FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 TRAINING_STATE = re.compile(r"(rank\d+-of-\d+-)?(optimizer|scheduler|scaler|rng_state).*")
