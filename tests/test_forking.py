@@ -54,7 +54,7 @@ def test_a_child_forked_in_any_function_of_the_threads_can_save_and_restore(tmp_
     def pause_for_a_fork(frame, event, argument):
         code = frame.f_code
         is_chosen = event == "call" and frame.f_back and frame.f_back.f_code.co_filename.endswith({callers!r})
-        if is_chosen and "/ckptkit/" in code.co_filename and code not in statuses:
+        if is_chosen and code.co_filename.startswith(ckptkit.__path__[0]) and code not in statuses:
             statuses[code] = None
             # Another thread forks, since the one that does keeps its locks.
             forking = threading.Thread(target=lambda: (sys.setprofile(None), fork(code)))
