@@ -119,12 +119,17 @@ class Claim:
     def _create_marker(self) -> bool:
         self._storage.make_dir(self.path)
         try:
-            self._storage.create_exclusive(self._marker, self._token)
+            was_there = self._storage.create_exclusive(self._marker, self._token)
         except FileExistsError:
-            is_ours = self._is_shared and self._read_marker() == self._token
-            self._has_joined = is_ours and self._storage.can_rename(self.path)
-            return self._has_joined
-        return True
+            return self._is_shared and self._read_marker() == self._token and self._join()
+        return self._join() if was_there and self._is_shared else True
+
+    def _join(self) -> bool:
+        """Share the claim of another who copies this checkpoint. Either may still write when the other has finished."""
+        reservations.reserve(self._storage, self.path, self._token)
+        # The name may have changed hands before it was reserved.
+        self._has_joined = self._read_marker() == self._token and self._storage.can_rename(self.path)
+        return self._has_joined
 
     def _keep_name(self) -> bool:
         """With the marker in place: give the folder up again if its name is reserved for another writer."""

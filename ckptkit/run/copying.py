@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ckptkit.errors import DamageError, warn
-from ckptkit.run import added_metrics, commit, names, pins, repair, reservations, shared_copy, subfolders
+from ckptkit.run import added_metrics, commit, names, pins, repair, shared_copy, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.directory import Run
 from ckptkit.run.formats import tool_paths
@@ -116,8 +116,6 @@ def _copy(
     if names.PINNED_NOTE in source.entries:
         notes[names.PINNED_NOTE] = pins.contents(following=pins_follow)
     data = unchanged_manifest(source)
-    if names.MARKER in there.entries:  # of two who copy it, either may still be writing when the other has finished
-        reservations.reserve(storage, there.path)
     claim = commit.Claim(storage, there.path, is_alone=False, copy_of=source.manifest.checksum)
     meter.expect(sum(file.size for file in files))
     try:
@@ -147,6 +145,7 @@ def _mend(damaged: Record, source: Committed, meter: Meter, copy: CopyFiles) -> 
     if isinstance(damaged, Committed):
         elsewhere = (file for file in damaged.files if file.name in source.part.absent)
         if files := [file for file in elsewhere if problems_in(damaged, [file], meter)]:
+            repair.reserve_name(damaged)
             copy(source, files, damaged.storage, damaged.path, meter)
     return repair.mend_both(damaged, source, meter)
 
@@ -165,6 +164,7 @@ def _make_whole(source: Committed, thinned: Committed, meter: Meter, copy: CopyF
             commit.thin(storage, thinned)
             raise VanishedError(f"{thinned.path} was thinned while it was being completed")
 
+    repair.reserve_name(thinned)
     meter.expect(sum(file.size for file in files))
     with subfolders.writing(storage, thinned.path, [file.name for file in files]):
         copy(source, files, storage, thinned.path, meter)

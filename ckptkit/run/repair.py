@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptkit.errors import DamageError, FormatError, Problem
-from ckptkit.run import commit, names, parts, subfolders
+from ckptkit.run import commit, names, parts, reservations, subfolders
 from ckptkit.run.checked import copy_file
 from ckptkit.run.formats.manifest import FileRecord
 from ckptkit.run.records import (
@@ -66,6 +66,7 @@ def mend(record: Record, source: Committed | None, meter: Meter, suspects: Itera
             except DamageError as damage:
                 problems += damage.problems
     if source is not None and not isinstance(record, Committed):
+        reserve_name(target)
         _replace_manifest(record, unchanged_manifest(source))
         mended.append(names.MANIFEST)
     if mended or problems:
@@ -90,9 +91,21 @@ def mend_both(damaged: Record, source: Committed, meter: Meter) -> int:
     return repair.size or len(repair.mended)
 
 
+def reserve_name(target: Committed) -> None:
+    """Before writing into a committed folder: keep its name for this checkpoint, and raise if that has already gone."""
+    checksum = target.manifest.checksum
+    reservations.reserve(target.storage, target.path, checksum.encode())
+    now = inspect(target.storage, target.path)
+    if now.error is not None:
+        raise now.error
+    if not now.has_place or (isinstance(now, Committed) and now.manifest.checksum != checksum):
+        raise VanishedError(f"{target.path} was pruned before it could be mended")
+
+
 def _rewrite(target: Committed, file: FileRecord, source: Committed | None, meter: Meter, found: list[Problem]) -> None:
     if source is None or file.name in source.part.absent or not (file.role == "extras" or file in source.files):
         raise DamageError(*found)
+    reserve_name(target)
     storage, path = target.storage, target.path_of(file)
     folder = storage.split(path)[0]
     storage.make_dir(folder)

@@ -1,7 +1,7 @@
 """Folder names that stay with one writer, because it may still be alive and write there.
 
-Without a lock, a writer that has only stalled looks dead, and another sweeps or finishes its folder. If a different
-checkpoint then got that name, the stalled writer's late files would replace that checkpoint's.
+Without a lock, a writer that has only stalled looks dead, and another sweeps, finishes or prunes its folder. If a
+different checkpoint then got that name, the stalled writer's late files would replace that checkpoint's.
 """
 
 import errno
@@ -23,10 +23,10 @@ def read_token(storage: Storage, file: str) -> bytes | None:
         return None
 
 
-def reserve(storage: Storage, path: str) -> None:
-    """Keep the name of an unfinished folder for the writer whose token is in its marker."""
+def reserve(storage: Storage, path: str, token: bytes | None = None) -> None:
+    """Keep the name of a folder for the writer with this token. By default that is the one in the folder's marker."""
     file = _file_for(storage, path)
-    if file is None or (token := read_token(storage, storage.join(path, names.MARKER))) is None:
+    if file is None or (token := token or read_token(storage, storage.join(path, names.MARKER))) is None:
         return
     try:
         storage.make_dir(storage.split(file)[0])

@@ -125,10 +125,11 @@ class Storage(ABC):
         """
 
     @abstractmethod
-    def create_exclusive(self, path: str, data: bytes) -> None:
+    def create_exclusive(self, path: str, data: bytes) -> bool:
         """Create a small marker, or raise FileExistsError. `sync_dir` makes its name durable, but not its contents.
 
         A store takes a marker that already holds `data` for its own first attempt, so make it a random token.
+        Returns whether that happened, in which case another writer with the same data may have created it.
         """
 
     @abstractmethod

@@ -89,9 +89,10 @@ class LocalStorage(Storage):
         with naming(path), open(path, "r+b" if sys.platform == "win32" else "rb", buffering=0) as file:
             system.fsync(file.fileno())
 
-    def create_exclusive(self, path: str, data: bytes) -> None:
+    def create_exclusive(self, path: str, data: bytes) -> bool:
         with naming(path), open(path, "xb") as file:
             file.write(data)
+        return False
 
     @contextmanager
     def open(self, path: str, *, once: bool = False) -> Iterator[FileReader]:

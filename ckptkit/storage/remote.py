@@ -199,13 +199,15 @@ class RemoteStorage(Storage):
         else:
             stream.close()  # under its temporary name
 
-    def create_exclusive(self, path: str, data: bytes) -> None:
+    def create_exclusive(self, path: str, data: bytes) -> bool:
         try:
             self.request(path, lambda fs, native: self._put_if_absent(fs, native, data))
         except FileExistsError:
             with self.open(path) as reader:  # it is ours if an earlier attempt only lost its reply
                 if not data or read_bytes(reader, 0, len(data) + 1) != data:
                     raise
+            return True
+        return False
 
     def _put_if_absent(self, fs: Any, native: str, data: bytes) -> None:
         if fs.exists(native):  # not every driver knows the mode
